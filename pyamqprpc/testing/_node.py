@@ -1,0 +1,145 @@
+"""A RabbitMQ node run from a local installation, sharing nothing with the system's own."""
+
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from ._ports import LOOPBACK, reserve_port
+
+TIMEOUT = 120.0
+"""Seconds that a boot, a shutdown or a command may take on a busy machine."""
+
+
+class BrokerError(RuntimeError):
+    """The test broker could not be found, did not start, or refused a command."""
+
+
+def search_path() -> str:
+    """Return the PATH on which RabbitMQ's and Erlang's programs are looked for."""
+    # On Debian and Fedora, those on the usual PATH are wrappers that switch to the system's node.
+    folder = os.environ.get("PYAMQPRPC_RABBITMQ_BIN") or "/usr/lib/rabbitmq/bin"
+    return os.pathsep.join([os.path.abspath(folder), *os.get_exec_path()])
+
+
+class LocalNode:
+    """The processes and files of one node. It has no lock: use it from one thread at a time."""
+
+    def __init__(
+        self, cleanup: ExitStack, port: int, config: str, beside: "LocalNode | None"
+    ) -> None:
+        self.name = f"rabbit{port}@localhost"
+        self._folder = folder = Path(tempfile.mkdtemp(prefix="pyamqprpc-broker-"))
+        cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+        self._server: subprocess.Popen[bytes] | None = None
+
+        # Nodes find each other through their epmd, and trust each other by their cookie.
+        self._epmd_port: int = beside._epmd_port if beside else reserve_port(cleanup)
+        self._cookie: str = beside._cookie if beside else secrets.token_hex()
+        (folder / ".erlang.cookie").write_text(self._cookie)
+        (folder / ".erlang.cookie").chmod(0o400)
+        (folder / "enabled_plugins").write_text("[].\n")
+        (folder / "rabbitmq.conf").write_text(
+            f"listeners.tcp.default = {LOOPBACK}:{port}\n{config}\n"
+        )
+        self._env = {
+            "PATH": search_path(),
+            "HOME": str(folder),
+            "LC_ALL": "C.UTF-8",
+            "ERL_EPMD_PORT": str(self._epmd_port),
+            "ERL_AFLAGS": "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}"
+            " +sbwt none +sbwtdcpu none +sbwtdio none",
+            "ERL_CRASH_DUMP_SECONDS": "0",
+            "RABBITMQ_NODENAME": self.name,
+            "RABBITMQ_DIST_PORT": str(reserve_port(cleanup)),
+            "RABBITMQ_CTL_DIST_PORT_MIN": "0",
+            "RABBITMQ_CTL_DIST_PORT_MAX": "0",
+            "RABBITMQ_CONF_ENV_FILE": str(folder / "rabbitmq-env.conf"),
+            "RABBITMQ_CONFIG_FILE": str(folder / "rabbitmq.conf"),
+            "RABBITMQ_CONFIG_FILES": str(folder / "conf.d"),
+            "RABBITMQ_ADVANCED_CONFIG_FILE": str(folder / "advanced.config"),
+            "RABBITMQ_ENABLED_PLUGINS_FILE": str(folder / "enabled_plugins"),
+            "RABBITMQ_MNESIA_BASE": str(folder / "data"),
+            "RABBITMQ_LOG_BASE": str(folder),
+            "RABBITMQ_LOGS": "-",
+            # Makes the start script exec the VM, so that our signals reach it.
+            "RABBITMQ_ALLOW_INPUT": "1",
+            # Replaces defaults that pin schedulers to cores and size tables for a big server.
+            "RABBITMQ_SERVER_ERL_ARGS": "-noinput +zdbbl 128000",
+        }
+        if beside is None:
+            self._start_epmd(cleanup)
+        cleanup.callback(self.kill)
+
+    def launch(self) -> None:
+        self._server = self._spawn("rabbitmq-server")
+
+    def running(self) -> bool:
+        return self._server is not None and self._server.poll() is None
+
+    def stop(self) -> None:
+        _end(self._server, signal.SIGTERM)
+
+    def kill(self) -> None:
+        _end(self._server, signal.SIGUSR1)
+
+    def log(self) -> str:
+        return (self._folder / "log").read_text(errors="replace")
+
+    def ctl(self, *args: str) -> str:
+        return self._run("rabbitmqctl", *args)
+
+    def eval(self, code: str) -> str:
+        # A small C program: milliseconds, where rabbitmqctl boots a VM of its own.
+        return self._run("erl_call", "-sname", self.name, "-R", "-e", "-fetch_stdout", stdin=code)
+
+    def _start_epmd(self, cleanup: ExitStack) -> None:
+        epmd = self._spawn("epmd", "-address", LOOPBACK)
+        cleanup.callback(_end, epmd, signal.SIGUSR1)
+        while epmd.poll() is None:
+            with socket.socket() as probe:
+                if probe.connect_ex((LOOPBACK, self._epmd_port)) == 0:
+                    return
+            time.sleep(0.01)
+        raise BrokerError(f"epmd did not start:\n{self.log()}")
+
+    def _spawn(self, *command: str) -> "subprocess.Popen[bytes]":
+        keeper = [sys.executable, "-I", "-S", str(Path(__file__).with_name("_keeper.py"))]
+        with (self._folder / "log").open("ab") as log:
+            return subprocess.Popen(
+                [*keeper, str(os.getpid()), str(self._folder), *command],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                cwd=self._folder,
+                env=self._env,
+                # Ctrl-C must not take the broker from under a program that is still closing.
+                start_new_session=True,
+            )
+
+    def _run(self, *command: str, stdin: str = "") -> str:
+        done = subprocess.run(
+            command,
+            input=stdin,
+            capture_output=True,
+            encoding="utf-8",
+            cwd=self._folder,
+            env=self._env,
+            timeout=TIMEOUT,
+        )
+        if done.returncode:
+            raise BrokerError(f"{' '.join(command)} failed:\n{done.stdout}{done.stderr}")
+        return done.stdout
+
+
+def _end(keeper: "subprocess.Popen[bytes] | None", order: signal.Signals) -> None:
+    if keeper is not None:
+        keeper.send_signal(order)
+        keeper.wait(TIMEOUT)

@@ -1,0 +1,71 @@
+"""pytest fixtures. Ask for them in your top-level ``conftest.py``::
+
+pytest_plugins = ["pyamqprpc.testing.plugin"]
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import pytest
+from prometheus_client import CollectorRegistry
+
+import pyamqprpc
+
+from . import Broker, Proxy
+
+
+@pytest.fixture(scope="session")
+def amqp_broker() -> Iterator[Broker]:
+    """A private RabbitMQ, shared by the tests of this run."""
+    with Broker() as broker:
+        yield broker
+
+
+@pytest.fixture
+def amqp_url(amqp_broker: Broker) -> Iterator[str]:
+    """The URL of an empty vhost that belongs to this test."""
+    with amqp_broker.vhost() as url:
+        yield url
+
+
+@pytest.fixture
+def amqp_link(amqp_url: str) -> Iterator[Proxy]:
+    """A link to this test's vhost that the test can cut."""
+    with Proxy(amqp_url) as link:
+        yield link
+
+
+@pytest.fixture
+def amqp_connect(amqp_url: str, amqp_link: Proxy) -> Iterator[Callable[..., pyamqprpc.Bus]]:
+    """Like `pyamqprpc.connect`, by default straight to this test's vhost and with a new registry.
+
+    The buses are closed after the test, the newest first.
+    """
+    with ExitStack() as buses:
+
+        def connect(url: str | list[str] | None = None, **options: Any) -> pyamqprpc.Bus:
+            options.setdefault("registry", CollectorRegistry())
+            bus = pyamqprpc.connect(amqp_url if url is None else url, **options)
+            buses.callback(bus.close, timeout=5)
+            return bus
+
+        yield connect
+        # A link left silent would make each bus on it wait out its timeout.
+        amqp_link.restore()
+
+
+@pytest.fixture
+def amqp_registry() -> CollectorRegistry:
+    """The registry that holds the metrics of `amqp_bus`."""
+    return CollectorRegistry()
+
+
+@pytest.fixture
+def amqp_bus(
+    amqp_connect: Callable[..., pyamqprpc.Bus], amqp_link: Proxy, amqp_registry: CollectorRegistry
+) -> pyamqprpc.Bus:
+    """A bus on this test's vhost, connected through `amqp_link`."""
+    return amqp_connect(amqp_link.url, registry=amqp_registry)

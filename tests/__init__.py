@@ -1,0 +1,1 @@
+"""The test suite. docs/contributing.rst says how to run it."""

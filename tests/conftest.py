@@ -1,0 +1,84 @@
+"""The suite's fixtures, on top of those that users get."""
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.kit import Admin, Certificates, Child, Cluster
+
+pytest_plugins = ["pyamqprpc.testing.plugin", "pytester"]
+
+# The same examples on every run, and no verdict that depends on how busy the machine is.
+settings.register_profile(
+    "suite", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("suite")
+
+
+@pytest.fixture(autouse=True)
+def _no_outside_broker(monkeypatch):
+    monkeypatch.delenv("PYAMQPRPC_URL", raising=False)
+
+
+@pytest.fixture
+def admin(amqp_broker, amqp_url):
+    """An operator's view of this test's vhost."""
+    with Admin(amqp_broker, amqp_url) as admin:
+        yield admin
+
+
+@pytest.fixture
+def spawn(amqp_url):
+    """Starts a `Child` whose PYAMQPRPC_URL is this test's vhost, and kills it after the test."""
+    children = []
+
+    def spawn(code, *args, env=None, **options):
+        env = {"PYAMQPRPC_URL": amqp_url, **(env or {})}
+        children.append(Child(code, *args, env=env, **options))
+        return children[-1]
+
+    yield spawn
+    for child in children:
+        child.close()
+
+
+@pytest.fixture
+def own_broker(amqp_broker, amqp_url):
+    """The broker behind the other fixtures, which this test may stop, kill or alarm.
+
+    Each worker process has a node to itself and runs one test at a time, so it is enough to bring
+    the node back afterwards. Asking for `amqp_url` makes that happen before the vhost is deleted.
+    """
+    yield amqp_broker
+    amqp_broker.start()
+
+
+@pytest.fixture(scope="session")
+def broker_major(amqp_broker):
+    return amqp_broker.version[0]
+
+
+@pytest.fixture(scope="session")
+def refuses_transient_queues(amqp_broker, broker_major):
+    """Whether declaring a queue that is neither durable nor exclusive is an error."""
+    return broker_major >= 4 and not amqp_broker.eval(
+        "rabbit_deprecated_features:is_permitted(transient_nonexcl_queues)"
+    )
+
+
+@pytest.fixture(scope="module")
+def _cluster():
+    with Cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(_cluster):
+    """Three running nodes, shared within a module. Their `urls` name an empty vhost."""
+    with _cluster.vhost():
+        yield _cluster
+        _cluster.start()
+
+
+@pytest.fixture(scope="session")
+def certificates(tmp_path_factory):
+    return Certificates(tmp_path_factory.mktemp("certificates"))

@@ -1,0 +1,325 @@
+"""The test tools do what the rest of the suite takes for granted."""
+
+import multiprocessing
+import os
+import select
+import signal
+import socket
+import ssl
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+import pika
+import pytest
+from prometheus_client import CollectorRegistry, Counter
+
+from pyamqprpc.testing import Broker, BrokerError, Proxy
+from tests.kit import Admin, TlsBroker, metric, wait_until
+
+
+def processes_in(folder):
+    """Return the pids of the processes whose working directory is, or was, under `folder`."""
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        try:
+            if os.readlink(process / "cwd").startswith(f"{folder}/"):
+                found.append(int(process.name))
+        except OSError:
+            pass
+    return found
+
+
+def listening_addresses(pids):
+    sockets = {os.path.realpath(fd) for pid in pids for fd in Path(f"/proc/{pid}/fd").iterdir()}
+    inodes = {name.partition("socket:")[2].strip("[]") for name in sockets}
+    tables = Path("/proc/net").glob("tcp*")
+    rows = [line.split() for table in tables for line in table.read_text().splitlines()]
+    return {row[1].partition(":")[0] for row in rows if row[3] == "0A" and row[9] in inodes}
+
+
+class TestBroker:
+    @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+    @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+    def test_keeps_to_loopback_and_goes_with_its_parent(self, spawn, tmp_path, number):
+        child = spawn(
+            """
+            import signal
+            from pyamqprpc.testing import Broker
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            with Broker():
+                print("up")
+                input()
+            """,
+            env={"TMPDIR": str(tmp_path)},
+        )
+        child.expect("up", timeout=120)
+        addresses = listening_addresses(processes_in(tmp_path))
+        assert addresses - {"00000000000000000000000001000000"} == {"0100007F"}  # ::1, 127.0.0.1
+        child.signal(number)
+        wait_until(lambda: not processes_in(tmp_path) and not list(tmp_path.iterdir()))
+
+    @pytest.mark.parametrize("end", [Broker.stop, Broker.kill])
+    def test_comes_back_with_its_port_and_data(self, own_broker, admin, end):
+        admin.declare_queue("kept")
+        admin.publish("", "kept", "hello", delivery_mode=2)
+        end(own_broker)
+        with pytest.raises(pika.exceptions.AMQPConnectionError):
+            admin.depth("kept")
+        own_broker.start()
+        assert admin.get("kept").body == b"hello"
+
+    def test_memory_alarm_blocks_a_publisher_until_it_ends(self, own_broker, admin):
+        admin.declare_queue("q")
+        with admin.channel() as channel:
+            heard = []
+            channel.connection.add_on_connection_blocked_callback(lambda *_: heard.append("block"))
+            channel.connection.add_on_connection_unblocked_callback(lambda *_: heard.append("free"))
+
+            def has_heard(what):
+                channel.connection.process_data_events()
+                return what in heard
+
+            with own_broker.memory_alarm():
+                channel.basic_publish("", "q", b"held")
+                wait_until(lambda: has_heard("block"))
+            wait_until(lambda: has_heard("free"))
+        assert wait_until(lambda: admin.get("q")).body == b"held"
+
+    def test_vhosts_share_nothing_and_are_deleted(self, amqp_broker, admin):
+        with amqp_broker.vhost() as url:
+            other = Admin(amqp_broker, url)
+            other.declare_queue("q")
+            assert admin.queues() == []
+        listed = amqp_broker.ctl("list_vhosts")
+        assert admin.vhost in listed
+        assert other.vhost not in listed
+
+    def test_bad_config_is_reported(self):
+        with pytest.raises(BrokerError, match="no_such_setting"), Broker("no_such_setting = 1"):
+            pass
+
+    def test_bad_commands_are_reported(self, amqp_broker):
+        with pytest.raises(BrokerError, match="badmatch"):
+            amqp_broker.eval("1 = 2")
+        with pytest.raises(BrokerError, match="no_such_command"):
+            amqp_broker.ctl("no_such_command")
+
+    @pytest.mark.parametrize("variable", ["PYAMQPRPC_TEST_BROKER", "PYAMQPRPC_RABBITMQ_BIN"])
+    def test_bad_environment_is_reported(self, monkeypatch, variable):
+        monkeypatch.delenv("PYAMQPRPC_TEST_BROKER", raising=False)
+        monkeypatch.setenv(variable, "nonsense")
+        with pytest.raises(BrokerError, match=variable):
+            Broker()
+
+    def test_suite_knows_whether_transient_queues_are_refused(
+        self, admin, refuses_transient_queues
+    ):
+        if refuses_transient_queues:
+            with pytest.raises(pika.exceptions.ConnectionClosedByBroker, match="541"):
+                admin.declare_queue("q", durable=False)
+        else:
+            assert admin.declare_queue("q", durable=False) == "q"
+
+
+class TestProxy:
+    @pytest.fixture
+    def link(self):
+        """A proxy before a plain listener; `link.dial()` gives both ends of a new connection."""
+        with ExitStack() as stack:
+            listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+            url = f"amqp://me:p%40ss@127.0.0.1:{listener.getsockname()[1]}/v?heartbeat=5"
+            link = stack.enter_context(Proxy(url))
+
+            def dial():
+                client = stack.enter_context(socket.create_connection(("127.0.0.1", link.port), 30))
+                server = stack.enter_context(listener.accept()[0])
+                server.settimeout(30)
+                return client, server
+
+            link.dial = dial
+            yield link
+
+    @staticmethod
+    def passes(sender, receiver):
+        sender.sendall(b"x")
+        return receiver.recv(1) == b"x"
+
+    @staticmethod
+    def hears_nothing(sock):
+        return not select.select([sock], [], [], 0.2)[0]
+
+    def test_url_changes_in_host_and_port_alone(self, link):
+        assert link.url == f"amqp://me:p%40ss@127.0.0.1:{link.port}/v?heartbeat=5"
+
+    def test_forwards_more_than_its_buffers_hold_and_then_the_close(self, link):
+        client, server = link.dial()
+        data = os.urandom(2**24)
+        with ThreadPoolExecutor() as pool, server.makefile("rb") as stream:
+            received = pool.submit(stream.read)
+            client.sendall(data)
+            client.close()
+            assert received.result() == data
+
+    def test_cut_resets_both_sides_and_allows_new_connections(self, link):
+        ends = link.dial()
+        link.cut()
+        for end in ends:
+            with pytest.raises(ConnectionResetError):
+                end.recv(1)
+        assert self.passes(*link.dial())
+        assert link.accepted == 2
+
+    def test_refuse_spares_open_connections(self, link):
+        ends = link.dial()
+        link.refuse()
+        with pytest.raises(ConnectionRefusedError):
+            link.dial()
+        assert self.passes(*ends)
+
+    def test_outage_cuts_and_refuses_until_it_ends(self, link):
+        client, _ = link.dial()
+        with link.outage():
+            with pytest.raises(ConnectionResetError):
+                client.recv(1)
+            with pytest.raises(ConnectionRefusedError):
+                link.dial()
+        assert self.passes(*link.dial())
+
+    def test_silence_holds_back_data_and_closes_until_restored(self, link):
+        client, server = link.dial()
+        link.silence()
+        server.sendall(b"late")
+        server.close()
+        assert self.hears_nothing(client)
+        link.restore()
+        assert client.recv(10) == b"late"
+        assert client.recv(10) == b""
+
+    def test_silence_in_one_direction(self, link):
+        client, server = link.dial()
+        link.silence(to_broker=False)
+        server.sendall(b"held")
+        assert self.passes(client, server)
+        assert self.hears_nothing(client)
+
+    @pytest.mark.parametrize("side", ["client", "broker"])
+    def test_dropping_one_side_leaves_the_other_open_and_deaf(self, link, side):
+        dropped, kept = link.dial()[:: 1 if side == "client" else -1]
+        getattr(link, f"drop_{side}_side")()
+        with pytest.raises(ConnectionResetError):
+            dropped.recv(1)
+        kept.sendall(b"anyone there?")
+        link.restore()
+        assert self.hears_nothing(kept)
+
+    @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+    def test_a_forked_child_does_not_hold_a_cut_connection_open(self, link):
+        client, _ = link.dial()
+        fork = multiprocessing.get_context("fork")
+        done = fork.Event()
+        child = fork.Process(target=done.wait, args=[60])
+        child.start()
+        try:
+            link.cut()
+            with pytest.raises(ConnectionResetError):
+                client.recv(1)
+        finally:
+            done.set()
+            child.join()
+
+
+class TestKit:
+    def test_wait_until_returns_the_value_or_fails(self):
+        assert wait_until(iter([0, None, "yes"]).__next__) == "yes"
+        with pytest.raises(AssertionError, match=r"still gave \[\] after 0.01 s"):
+            wait_until(list, timeout=0.01)
+
+    def test_metric_sums_what_matches_and_refuses_unknown_names(self):
+        registry = CollectorRegistry()
+        counter = Counter("pyamqprpc_things", "", ["name", "size"], registry=registry)
+        assert metric(registry, "things_total") == 0
+        counter.labels("a", "big").inc(1)
+        counter.labels("a", "small").inc(2)
+        counter.labels("b", "small").inc(4)
+        assert metric(registry, "things_total", name="a") == 3
+        with pytest.raises(AssertionError, match="pyamqprpc_things"):
+            metric(registry, "things")
+
+    def test_child_talks_pauses_and_dies(self, spawn):
+        child = spawn("while True: print(input().upper())")
+        child.send("one")
+        assert child.readline() == "ONE"
+        child.pause()
+        child.send("two")
+        with pytest.raises(AssertionError, match="timed out"):
+            child.readline(timeout=0.2)
+        child.resume()
+        assert child.expect("TW") == "TWO"
+        child.kill()
+        assert (child.wait(), child.readlines()) == (-signal.SIGKILL, [])
+
+    def test_child_that_crashes_shows_why(self, spawn):
+        with pytest.raises(AssertionError, match="ZeroDivisionError"):
+            spawn("import os; 1 / 0").expect("ready")
+
+    def test_admin_sees_and_undoes_what_a_user_sets_up(self, amqp_broker, admin):
+        url = admin.add_user("p@ss/é", configure="^mine")
+        with pytest.raises(pika.exceptions.ChannelClosedByBroker, match="403"):
+            Admin(amqp_broker, url).declare_queue("theirs")
+        with pika.BlockingConnection(pika.URLParameters(url)) as connection:
+            channel = connection.channel()
+            channel.exchange_declare("mine", "topic")
+            channel.queue_declare("mine-é", exclusive=True, arguments={"x-expires": 60000})
+            channel.queue_bind("mine-é", "mine", "a.#")
+            channel.basic_consume("mine-é", print)
+
+            [queue] = admin.queues()
+            assert (queue["name"], queue["arguments"]["x-expires"]) == ("mine-é", 60000)
+            assert [(row["name"], row["type"]) for row in admin.exchanges()] == [("mine", "topic")]
+            assert admin.bindings() == [
+                {"source_name": "mine", "destination_name": "mine-é", "routing_key": "a.#"}
+            ]
+            assert [row["queue_name"] for row in admin.consumers()] == ["mine-é"]
+            assert [row["user"] in url for row in admin.connections()] == [True]
+            assert [row["consumer_count"] for row in admin.channels()] == [1]
+
+            admin.delete_queue("mine-é")
+            admin.delete_exchange("mine")
+            assert admin.queues() == admin.exchanges() == []
+            admin.close_connections()
+            with pytest.raises(pika.exceptions.ConnectionClosedByBroker, match="320"):
+                connection.sleep(30)
+
+    def test_cluster_keeps_a_quorum_queue_through_the_death_of_one_node_and_of_all(self, cluster):
+        first, second, third = map(Admin, cluster.nodes, cluster.urls)
+        first.declare_queue("q", arguments={"x-queue-type": "quorum"})
+        first.publish("", "q", "kept")
+        cluster.nodes[2].kill()
+        assert second.depth("q") == 1
+        cluster.start()
+        cluster.kill()
+        cluster.start()
+        wait_until(lambda: [row["messages"] for row in third.queues()] == [1], timeout=60)
+        assert third.get("q").body == b"kept"
+
+    def test_tls_broker_accepts_the_right_certificates_alone(self, certificates):
+        def greet(host="localhost", **options):
+            with (
+                socket.create_connection(("127.0.0.1", broker.tls_port), 30) as plain,
+                certificates.context(**options).wrap_socket(plain, server_hostname=host) as tls,
+            ):
+                tls.sendall(b"AMQP\x00\x00\x09\x01")
+                if not tls.recv(1):
+                    raise ConnectionResetError
+
+        with TlsBroker(certificates, require_client_certificate=True) as broker:
+            greet(client=certificates.client)
+            with pytest.raises(ssl.SSLCertVerificationError, match="mismatch"):
+                greet("127.0.0.1", client=certificates.client)
+            with pytest.raises(ssl.SSLCertVerificationError):
+                greet(ca=certificates.wrong_ca, client=certificates.client)
+            for client in (None, certificates.wrong_client):
+                with pytest.raises((ssl.SSLError, ConnectionError)):
+                    greet(client=client)
