@@ -3,15 +3,24 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
+from pyamqprpc.testing._broker import find_backend
 from tests.kit import Admin, Certificates, Child, Cluster
 
-pytest_plugins = ["pyamqprpc.testing.plugin", "pytester"]
+pytest_plugins = ["pyamqprpc.testing.plugin"]
 
 # The same examples on every run, and no verdict that depends on how busy the machine is.
 settings.register_profile(
     "suite", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("suite")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    # One worker runs all of these, so that there is one cluster at a time.
+    for item in items:
+        if "cluster" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("cluster"))
 
 
 @pytest.fixture(autouse=True)
@@ -65,8 +74,14 @@ def refuses_transient_queues(amqp_broker, broker_major):
     )
 
 
+@pytest.fixture(scope="session")
+def needs_local_broker():
+    if find_backend() != "local":
+        pytest.skip("needs a local rabbitmq-server, not Docker")
+
+
 @pytest.fixture(scope="module")
-def _cluster():
+def _cluster(needs_local_broker):
     with Cluster() as cluster:
         yield cluster
 
@@ -80,5 +95,5 @@ def cluster(_cluster):
 
 
 @pytest.fixture(scope="session")
-def certificates(tmp_path_factory):
+def certificates(tmp_path_factory, needs_local_broker):
     return Certificates(tmp_path_factory.mktemp("certificates"))

@@ -15,6 +15,7 @@ import pika
 import pytest
 from prometheus_client import CollectorRegistry, Counter
 
+import pyamqprpc
 from pyamqprpc.testing import Broker, BrokerError, Proxy
 from tests.kit import Admin, TlsBroker, metric, wait_until
 
@@ -41,6 +42,7 @@ def listening_addresses(pids):
 
 class TestBroker:
     @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+    @pytest.mark.usefixtures("needs_local_broker")
     @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
     def test_keeps_to_loopback_and_goes_with_its_parent(self, spawn, tmp_path, number):
         child = spawn(
@@ -121,6 +123,47 @@ class TestBroker:
                 admin.declare_queue("q", durable=False)
         else:
             assert admin.declare_queue("q", durable=False) == "q"
+
+    def test_rabbitmq_4_in_ci_behaves_like_its_successors(
+        self, amqp_broker, broker_major, refuses_transient_queues
+    ):
+        if "pyamqprpc/rabbitmq4" not in os.environ.get("PYAMQPRPC_RABBITMQ_BIN", ""):
+            pytest.skip("only for the broker from .ci/install-rabbitmq4")
+        assert (broker_major, refuses_transient_queues) == (4, True)
+        assert amqp_broker.eval("rabbit_feature_flags:is_enabled(khepri_db)")
+
+    def test_runs_a_command_with_a_broker_and_passes_its_status_on(self, spawn):
+        code = """
+import os, pika, sys
+pika.BlockingConnection(pika.URLParameters(os.environ["PYAMQPRPC_URL"])).close()
+sys.exit(7)
+"""
+        command = spawn(
+            ["-m", "pyamqprpc.testing", sys.executable, "-c", code], env={"PYAMQPRPC_URL": ""}
+        )
+        assert command.wait(timeout=120) == 7
+
+
+class TestFixtures:
+    def test_bus_goes_through_the_link_to_the_space_of_the_others(
+        self, amqp_bus, amqp_connect, amqp_link
+    ):
+        class Echo:
+            @pyamqprpc.rpc
+            def echo(self, value):
+                return value
+
+        amqp_connect().serve("echo", Echo())
+        assert amqp_link.accepted == 1
+        with amqp_link.outage():
+            wait_until(lambda: not amqp_bus.connected)
+        assert amqp_bus.client("echo").call("echo", value=1) == 1
+
+    def test_a_run_that_does_not_ask_for_them_imports_nothing(self, spawn, tmp_path):
+        (tmp_path / "test_plain.py").write_text(
+            "import sys\ndef test(): assert not {'pyamqprpc', 'pika'} & set(sys.modules)"
+        )
+        assert spawn(["-m", "pytest"], cwd=tmp_path).wait(timeout=120) == 0
 
 
 class TestProxy:
@@ -264,6 +307,7 @@ class TestKit:
         with pytest.raises(AssertionError, match="ZeroDivisionError"):
             spawn("import os; 1 / 0").expect("ready")
 
+    @pytest.mark.filterwarnings("ignore:BlockingConnection:DeprecationWarning")
     def test_admin_sees_and_undoes_what_a_user_sets_up(self, amqp_broker, admin):
         url = admin.add_user("p@ss/é", configure="^mine")
         with pytest.raises(pika.exceptions.ChannelClosedByBroker, match="403"):
@@ -301,7 +345,7 @@ class TestKit:
         cluster.start()
         cluster.kill()
         cluster.start()
-        wait_until(lambda: [row["messages"] for row in third.queues()] == [1], timeout=60)
+        wait_until(lambda: any(node.queues()[0]["messages"] for node in (first, second, third)), 60)
         assert third.get("q").body == b"kept"
 
     def test_tls_broker_accepts_the_right_certificates_alone(self, certificates):

@@ -91,12 +91,13 @@ class Broker:
 
     def start(self) -> None:
         """Start the node unless it is running, and return once it serves clients."""
+        earlier = len(self.log())
         if not self.running:
             self._node.launch()
         deadline = time.monotonic() + TIMEOUT
         while not self._answers():
             if not self.running or time.monotonic() > deadline:
-                raise BrokerError(f"RabbitMQ did not start. Its log ends:\n{self.log()[-4000:]}")
+                raise BrokerError(f"RabbitMQ did not start. It logged:\n{self.log()[earlier:]}")
             time.sleep(0.05)
         self.eval("ok = rabbit:await_startup()")
 

@@ -45,6 +45,7 @@ class LocalNode:
         self._cookie: str = beside._cookie if beside else secrets.token_hex()
         (folder / ".erlang.cookie").write_text(self._cookie)
         (folder / ".erlang.cookie").chmod(0o400)
+        (folder / "log").touch()
         (folder / "enabled_plugins").write_text("[].\n")
         (folder / "rabbitmq.conf").write_text(
             f"listeners.tcp.default = {LOOPBACK}:{port}\n{config}\n"

@@ -112,7 +112,10 @@ class Admin:
             return channel.queue_declare(queue, passive=True).method.message_count
 
     def queues(self):
-        """List the queues. A quorum queue's counts lag by seconds; `depth` does not."""
+        """List the queues.
+
+        A quorum queue's counts lag by seconds, and are 0 but on its leader's node: use `depth`.
+        """
         return self._list(
             f"rabbit_amqqueue:info_all({self._vhost}, [name, type, durable, auto_delete, exclusive,"
             "arguments, messages, messages_ready, messages_unacknowledged, consumers])"

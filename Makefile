@@ -1,0 +1,57 @@
+# Each target makes its own virtual environment and installs what it needs.
+# docs/contributing.rst describes the targets and these variables.
+PYTHON ?= python3
+VENV ?= .venv
+WORKERS ?= 4
+PINS ?=
+ARGS ?=
+
+.PHONY: demo test lint docs soak bench dashboard broker prometheus
+
+demo: $(VENV)/demo/ready $(if $(PYAMQPRPC_URL),,broker)
+	@$(WITH_BROKER) $(VENV)/demo/bin/python examples/demo.py $(ARGS)
+
+test: $(VENV)/test/ready broker prometheus
+	$(VENV)/test/bin/python -m pytest -n $(WORKERS) --dist loadgroup $(ARGS)
+
+lint: $(VENV)/lint/ready
+	$(VENV)/lint/bin/ruff check .
+	$(VENV)/lint/bin/ruff format --check .
+	$(VENV)/lint/bin/mypy --strict
+
+docs: $(VENV)/docs/ready
+	$(VENV)/docs/bin/sphinx-build -q -W --keep-going docs docs/_build
+
+soak: $(VENV)/test/ready broker
+	$(VENV)/test/bin/python -m tests.soak $(ARGS)
+
+bench: broker
+	$(MAKE) -C benchmarks
+
+dashboard: $(VENV)/demo/ready $(if $(PYAMQPRPC_URL),,broker) prometheus
+	@$(WITH_BROKER) $(VENV)/demo/bin/python grafana/live.py $(ARGS)
+
+WITH_BROKER = $(if $(PYAMQPRPC_URL),,$(VENV)/demo/bin/python -m pyamqprpc.testing)
+BACKEND = $(VENV)/demo/bin/python -c \
+	'from pyamqprpc.testing._broker import find_backend; print(find_backend())'
+
+# A local RabbitMQ, else Docker, else install RabbitMQ. `Broker` itself never installs anything.
+broker: $(VENV)/demo/ready
+	@case "$$($(BACKEND) 2>/dev/null)" in \
+	local) ;; \
+	docker) $(VENV)/demo/bin/python -m pip install -q -e '.[docker]' ;; \
+	*) test -n "$$PYAMQPRPC_RABBITMQ_BIN" || command -v rabbitmq-server >/dev/null \
+		|| .ci/install rabbitmq-server; $(BACKEND) >/dev/null ;; \
+	esac
+
+prometheus:
+	@{ command -v prometheus && command -v promtool; } >/dev/null || .ci/install prometheus
+
+# An environment is named after the extra that it holds; "demo" holds the library alone.
+$(VENV)/%/ready: pyproject.toml
+	@echo "Setting up $(@D)"
+	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || .ci/install python3-venv
+	@$(PYTHON) -m venv $(@D)
+	@$(@D)/bin/python -m pip install -q --disable-pip-version-check \
+		-e '.$(if $(filter demo,$*),,[$*])' $(PINS)
+	@touch $@

@@ -1,0 +1,32 @@
+"""Usage: python -m pyamqprpc.testing COMMAND...
+
+Runs the command with PYAMQPRPC_URL set to a throwaway broker, and exits with its status.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+
+from . import Broker, BrokerError
+
+
+def main(command: list[str]) -> int:
+    with Broker() as broker:
+        child = subprocess.Popen(command, env={**os.environ, "PYAMQPRPC_URL": broker.url})
+        # The command gets Ctrl-C from the terminal, and may need the broker while it closes.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, lambda *_: child.terminate())
+        status = child.wait()
+    return status if status >= 0 else 128 - status
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
+        sys.exit(__doc__)
+    try:
+        sys.exit(main(sys.argv[1:]))
+    except (BrokerError, OSError) as error:
+        sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit(130)
