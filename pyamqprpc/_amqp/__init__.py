@@ -1,0 +1,1 @@
+"""The connection to the broker. Nothing outside this package imports pika."""

@@ -1,0 +1,282 @@
+"""One AMQP channel, on which nothing waits: requests are pipelined and answered in order."""
+
+import itertools
+import logging
+import math
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from pika import spec
+
+from . import frames
+from .tasks import Promise
+
+if TYPE_CHECKING:
+    from .connection import Connection
+
+_log = logging.getLogger(__name__)
+
+LINK_LOST, ACCESS_REFUSED, NOT_FOUND, PRECONDITION_FAILED = 0, 403, 404, 406
+
+
+class Refused(Exception):
+    """The broker closed a channel or cancelled a consumer."""
+
+    def __init__(self, code: int, text: str) -> None:
+        super().__init__(text)
+        self.code = code
+
+    @property
+    def permanent(self) -> bool:
+        """Whether only a change of configuration will help."""
+        return self.code in (ACCESS_REFUSED, PRECONDITION_FAILED)
+
+
+class Exchange(NamedTuple):
+    name: str
+    type: str
+    durable: bool = False
+    auto_delete: bool = False
+
+
+class Queue(NamedTuple):
+    name: str
+    durable: bool = False
+    exclusive: bool = False
+    auto_delete: bool = False
+    arguments: Mapping[str, object] = {}
+
+
+class Delivery(NamedTuple):
+    channel: "Channel"
+    tag: int
+    redelivered: bool
+    exchange: bytes
+    key: bytes
+    properties: bytes  # for frames.read_properties
+    body: bytes
+
+
+class Channel:
+    """Only the I/O thread uses it. Leaving its ``with`` block closes it.
+
+    A request on a closed channel does nothing and its promise fails, so of several requests in a
+    row only the last need be awaited.
+    """
+
+    def __init__(self, connection: "Connection", number: int) -> None:
+        self.connection = connection
+        self.number = number
+        self.error: Refused | None = None  # set once it is closed
+        self.on_close: Callable[[Refused], None] = lambda error: None
+        self.on_confirm: Callable[[int, bool, bool], None] = lambda tag, multiple, ack: None
+        self.on_return: Callable[[bytes, bytes], None] = lambda key, body: None
+        self.closed: Promise[None] = Promise()  # the broker has let go of it
+        self._answers: deque[Promise[Any]] = deque()
+        self._consumers: dict[bytes, tuple[Callable[[Delivery], None], bool]] = {}
+        self._consumer_numbers = itertools.count()
+        self._poked: Promise[None] = Promise()
+        self._unacked: dict[int, None] = {}  # in the order of delivery
+        self._acks: list[int] = []  # not yet written
+        self._method = self._properties = b""  # of the message being received
+        self._pieces: list[bytes] = []
+        self._missing = 0
+        self._ask(spec.Channel.Open())
+
+    def __enter__(self) -> "Channel":
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def declare_exchange(self, exchange: Exchange, passive: bool = False) -> Promise[Any]:
+        name, kind, durable, auto_delete = exchange
+        return self._ask(spec.Exchange.Declare(0, name, kind, passive, durable, auto_delete))
+
+    def declare_queue(self, queue: Queue, passive: bool = False) -> Promise[Any]:
+        """The answer has ``message_count`` and ``consumer_count``."""
+        name, durable, exclusive, auto_delete, arguments = queue
+        return self._ask(
+            spec.Queue.Declare(
+                0, name, passive, durable, exclusive, auto_delete, arguments=dict(arguments)
+            )
+        )
+
+    def delete_queue(self, queue: str) -> Promise[Any]:
+        self._consumers.clear()  # the cancel that follows is no surprise
+        return self._ask(spec.Queue.Delete(0, queue))
+
+    def bind(self, queue: str, exchange: str, *keys: str) -> Promise[Any]:
+        for key in keys[:-1]:
+            self._tell(spec.Queue.Bind(0, queue, exchange, key, nowait=True))
+        return self._ask(spec.Queue.Bind(0, queue, exchange, keys[-1]))
+
+    def unbind(self, queue: str, exchange: str, key: str) -> Promise[Any]:
+        return self._ask(spec.Queue.Unbind(0, queue, exchange, key))
+
+    def set_prefetch(self, count: int) -> Promise[Any]:
+        return self._ask(spec.Basic.Qos(prefetch_count=count))
+
+    def select_confirms(self) -> Promise[Any]:
+        return self._ask(spec.Confirm.Select())
+
+    def consume(
+        self,
+        queue: str,
+        on_delivery: Callable[[Delivery], None],
+        *,
+        auto_ack: bool = False,
+        priority: int = 0,
+    ) -> tuple[str, Promise[Any]]:
+        """Returns the consumer's tag, and the promise of the broker's answer."""
+        tag = f"{next(self._consumer_numbers)}"
+        self._consumers[tag.encode()] = (on_delivery, auto_ack)
+        arguments = {"x-priority": priority} if priority else {}
+        return tag, self._ask(
+            spec.Basic.Consume(0, queue, tag, False, auto_ack, arguments=arguments)
+        )
+
+    def cancel(self, tag: str) -> Promise[Any]:
+        """Deliveries that are on their way still reach the consumer, before the answer."""
+        answer = self._ask(spec.Basic.Cancel(tag))
+        answer.waiters.append(lambda: self._forget(tag))
+        return answer
+
+    def _forget(self, tag: str) -> None:
+        self._consumers.pop(tag.encode(), None)
+
+    def ack(self, tag: int) -> None:
+        """The ack is written at the end of this turn, behind what the turn published."""
+        if tag in self._unacked:
+            del self._unacked[tag]
+            self._acks.append(tag)
+            self.connection.acking.add(self)
+
+    def requeue(self, tag: int) -> None:
+        if tag in self._unacked:
+            del self._unacked[tag]
+            self._tell(spec.Basic.Reject(tag, requeue=True))
+
+    def write_acks(self) -> None:
+        """One cumulative ack up to the oldest delivery still held, and single ones beyond."""
+        acks, self._acks = self._acks, []
+        if self.error:
+            return
+        held = next(iter(self._unacked), math.inf)
+        if run := [tag for tag in acks if tag < held]:
+            self.connection.output.append(frames.ack(self.number, max(run), True))
+        self.connection.output += [frames.ack(self.number, t, False) for t in acks if t > held]
+
+    def poke(self) -> None:
+        """End the current ``wait``, or the next one."""
+        self._poked.resolve(None)
+
+    async def wait(self, timeout: float = math.inf) -> None:
+        """Wait for a poke. Raises ``Refused`` if the channel or one of its consumers is lost."""
+        await self.connection.clock.wait(self._poked, timeout)
+        self._poked = Promise()
+        if self.error:
+            raise self.error
+
+    def close(self) -> Promise[None]:
+        self._close(Refused(LINK_LOST, "the channel was closed"))
+        return self.closed
+
+    def _close(self, error: Refused) -> None:
+        self.write_acks()
+        self._tell(spec.Channel.Close(200, "", 0, 0))
+        self._shut(error)
+
+    def _shut(self, error: Refused) -> None:
+        if not self.error:
+            self.error = error
+            self._consumers.clear()
+            self._unacked.clear()
+            while self._answers:
+                self._answers.popleft().fail(error)
+            self.poke()
+            self.on_close(error)
+
+    def release(self, error: Refused) -> None:
+        """The broker will send nothing more on this channel."""
+        self.connection.channels.pop(self.number, None)
+        self._shut(error)
+        self.closed.resolve(None)
+
+    def _tell(self, request: Any) -> None:
+        if not self.error:
+            self.connection.output.append(frames.method(self.number, request))
+
+    def _ask(self, request: Any) -> Promise[Any]:
+        answer: Promise[Any] = Promise()
+        if self.error:
+            answer.fail(self.error)
+        else:
+            self._tell(request)
+            self._answers.append(answer)
+        return answer
+
+    def receive(self, kind: int, payload: bytes) -> None:
+        """Take one frame."""
+        if kind == frames.BODY:
+            self._pieces.append(payload)
+            self._missing -= len(payload)
+        elif kind == frames.HEADER:
+            (self._missing,) = frames.LONG.unpack_from(payload, 4)
+            self._properties = payload[12:]
+        else:
+            self._receive_method(payload)
+            return
+        if not self._missing:
+            body = b"".join(self._pieces)
+            self._pieces.clear()
+            if not self.error:
+                self._receive_message(self._method, body)
+
+    def _receive_method(self, payload: bytes) -> None:
+        index = payload[:4]
+        if index in (frames.DELIVER, frames.RETURN):
+            self._method = payload
+        elif index in (frames.ACK, frames.NACK):
+            if not self.error:
+                (tag,) = frames.LONG.unpack_from(payload, 4)
+                self.on_confirm(tag, bool(payload[12] & 1), index == frames.ACK)
+        else:
+            self._receive_control(frames.read_method(payload))
+
+    def _receive_control(self, method: Any) -> None:
+        if method.NAME == "Channel.Close":
+            answer = spec.Channel.CloseOk()  # type: ignore[no-untyped-call, unused-ignore]
+            self.connection.output.append(frames.method(self.number, answer))
+            if not self.error:  # else our own close crossed it, and will be answered too
+                self.release(Refused(method.reply_code, str(method.reply_text)))
+        elif method.NAME == "Channel.CloseOk":
+            self.release(Refused(LINK_LOST, "the channel was closed"))
+        elif method.NAME == "Basic.Cancel":
+            if method.consumer_tag.encode() in self._consumers:
+                self._close(Refused(NOT_FOUND, "the broker deleted its queue, or cancelled it"))
+        elif self._answers:
+            self._answers.popleft().resolve(method)
+
+    def _receive_message(self, method: bytes, body: bytes) -> None:
+        if method[:4] == frames.RETURN:
+            self.on_return(frames.read_returned_key(method), body)
+            return
+        at = 5 + method[4]
+        consumer = self._consumers.get(method[5:at])
+        if consumer is None:
+            return
+        on_delivery, auto_ack = consumer
+        (tag,) = frames.LONG.unpack_from(method, at)
+        end = at + 10 + method[at + 9]
+        exchange, key = method[at + 10 : end], method[end + 1 :]
+        if not auto_ack:
+            self._unacked[tag] = None
+        try:
+            on_delivery(
+                Delivery(self, tag, method[at + 8] == 1, exchange, key, self._properties, body)
+            )
+        except Exception:
+            _log.exception("dropped a message that could not be handled")
+            self.ack(tag)

@@ -1,0 +1,53 @@
+"""What is published, and what can become of it."""
+
+import enum
+from collections.abc import Callable
+
+Headers = tuple[tuple[str, int | tuple[str, ...]], ...]
+
+
+class Fate(enum.Enum):
+    CONFIRMED = enum.auto()
+    RETURNED = enum.auto()  # it was mandatory, and no queue took it
+    FORBIDDEN = enum.auto()  # the broker refused the exchange; no queue took it
+    TOO_LARGE = enum.auto()  # for the broker's own limit; no queue took it
+    DROPPED = enum.auto()  # its exchange was gone, or it was behind a refusal; no queue took it
+    NACKED = enum.auto()  # a queue was full or crashed, perhaps after delivering it
+    UNKNOWN = enum.auto()  # written, and then the channel or the connection was lost
+
+
+INTERRUPTED = (Fate.DROPPED, Fate.UNKNOWN)  # what may arrive twice is sent again after these
+
+
+class Message:
+    """A JSON message. The I/O thread calls its two methods."""
+
+    __slots__ = ("body", "deadline", "headers", "key", "mandatory", "on_fate", "persistent")
+
+    def __init__(
+        self,
+        key: bytes,
+        body: bytes,
+        on_fate: Callable[[Fate, str], object] | None = None,
+        *,
+        mandatory: bool = False,
+        persistent: bool = False,
+        deadline: float | None = None,
+        headers: Headers = (),
+    ) -> None:
+        self.key = key
+        self.body = body
+        self.on_fate = on_fate
+        self.mandatory = mandatory
+        self.persistent = persistent
+        self.deadline = deadline  # monotonic; what is left of it becomes the AMQP expiration
+        self.headers = headers
+
+    def writing(self, now: float) -> bool:
+        """It is about to be written, unless this returns false; the lane then forgets it."""
+        return True
+
+    def settled(self, fate: Fate, reason: str) -> None:
+        """The lane is done with it."""
+        if self.on_fate:
+            self.on_fate(fate, reason)

@@ -1,0 +1,152 @@
+"""Just enough machinery to write the I/O thread's set-up steps as straight-line coroutines.
+
+This is not asyncio: there is no event loop here but the I/O thread's own, and only that thread
+touches these objects.
+"""
+
+import heapq
+import itertools
+import logging
+import math
+import time
+from collections.abc import Callable, Coroutine, Generator
+from typing import Any, Generic, TypeVar
+
+_log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class Promise(Generic[T]):
+    """A value or an error that a coroutine can await. The first to be set stands."""
+
+    __slots__ = ("_error", "done", "value", "waiters")
+
+    def __init__(self) -> None:
+        self.done = False
+        self.waiters: list[Callable[[], None]] = []
+
+    def resolve(self, value: T) -> None:
+        if not self.done:
+            self.value = value
+            self._finish(None)
+
+    def fail(self, error: Exception) -> None:
+        if not self.done:
+            self._finish(error)
+
+    def _finish(self, error: Exception | None) -> None:
+        self.done, self._error = True, error
+        for wake in self.waiters:
+            wake()
+        self.waiters.clear()
+
+    def __await__(self) -> Generator["Promise[T]", None, T]:
+        if not self.done:
+            yield self
+        if self._error:
+            raise self._error
+        return self.value
+
+
+class Task:
+    """Drives one coroutine. It is always resumed through ``soon``, never from within a callback."""
+
+    def __init__(
+        self,
+        coroutine: Coroutine[Any, None, None],
+        soon: Callable[[Callable[[], None]], object],
+        running: set["Task"],
+    ) -> None:
+        self._coroutine = coroutine
+        self._soon = soon
+        self._running = running
+        running.add(self)
+        self._wake()
+
+    @property
+    def active(self) -> bool:
+        return self in self._running
+
+    def cancel(self) -> None:
+        """Run its ``finally`` and ``with`` clauses now, and nothing else of it."""
+        self._running.discard(self)
+        self._coroutine.close()
+
+    def _wake(self) -> None:
+        self._soon(self._step)
+
+    def _step(self) -> None:
+        if not self.active:
+            return
+        try:
+            self._coroutine.send(None).waiters.append(self._wake)
+        except StopIteration:
+            self._running.discard(self)
+        except Exception:
+            self._running.discard(self)
+            raise
+
+
+class Alarm:
+    """Calls a function once, at the earliest of the times that it has been set for."""
+
+    __slots__ = ("_clock", "at", "ring")
+
+    def __init__(self, clock: "Clock", ring: Callable[[], object]) -> None:
+        self._clock = clock
+        self.ring = ring
+        self.at = math.inf
+
+    def set(self, at: float) -> None:
+        if at < self.at:
+            self.at = at
+            self._clock.schedule(self)
+
+    def set_in(self, delay: float) -> None:
+        self.set(time.monotonic() + delay)
+
+    def cancel(self) -> None:
+        self.at = math.inf
+
+
+class Clock:
+    """The alarms of one I/O thread."""
+
+    def __init__(self) -> None:
+        self._heap: list[tuple[float, int, Alarm]] = []  # an entry is void if its time differs
+        self._order = itertools.count()
+        self._purge_at = 64
+
+    @property
+    def due(self) -> float:
+        return self._heap[0][0] if self._heap else math.inf
+
+    def schedule(self, alarm: Alarm) -> None:
+        if len(self._heap) >= self._purge_at:
+            live = {id(entry[2]): entry for entry in self._heap if entry[0] == entry[2].at}
+            self._heap = sorted(live.values())
+            self._purge_at = 64 + 2 * len(self._heap)
+        heapq.heappush(self._heap, (alarm.at, next(self._order), alarm))
+
+    def ring(self, now: float) -> None:
+        while self._heap and self._heap[0][0] <= now:
+            at, _, alarm = heapq.heappop(self._heap)
+            if at == alarm.at:
+                alarm.cancel()
+                try:
+                    alarm.ring()
+                except Exception:
+                    _log.exception("a timer failed")
+
+    async def wait(self, promise: Promise[None], timeout: float) -> None:
+        """Await the promise, resolving it after ``timeout`` if nothing else has."""
+        alarm = Alarm(self, lambda: promise.resolve(None))
+        alarm.set_in(timeout)
+        try:
+            await promise
+        finally:
+            alarm.cancel()
+
+    async def sleep(self, seconds: float) -> None:
+        await self.wait(Promise(), seconds)

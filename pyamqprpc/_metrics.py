@@ -1,0 +1,218 @@
+"""Every Prometheus metric of the library.
+
+Only I/O threads update counters and histograms, which lets ``fork`` wait until none holds their
+locks. Gauges are read from their owners when scraped.
+"""
+
+import math
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client.core import GaugeMetricFamily
+
+from ._version import __version__
+
+CALL_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
+RESYNC_BUCKETS = (0.01, 0.05, 0.25, 1, 5, 15, 60, 300)
+RESYNC_REASONS = ("reconnect", "queue_lost", "exchange_lost", "publisher_lost", "audit", "manual")
+DISCARD_REASONS = (
+    "malformed",
+    "expired",
+    "duplicate",
+    "late_reply",
+    "old_revision",
+    "unroutable_reply",
+)
+CLIENT_OUTCOMES = (
+    "ok",
+    "remote_error",
+    "timeout",
+    "unroutable",
+    "not_sent",
+    "connection_lost",
+    "cancelled",
+)
+MAX_CLIENT_METHODS = 100
+
+MULTIPROCESS = "PROMETHEUS_MULTIPROC_DIR" in os.environ
+
+
+class Reading:
+    """A gauge that asks its sources when scraped, so an age grows even while a thread is stuck.
+
+    With no source left it reads 0, or is absent if it combines by ``min``. In multiprocess mode
+    another process answers the scrape, so ``export`` writes the value out, with ``idle`` standing
+    in for absence. Any thread may use it: it only makes atomic dict operations.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        documentation: str,
+        label: str | None = None,
+        combine: Callable[[list[float]], float] = sum,
+        idle: float = 0,
+    ) -> None:
+        self._family = (f"pyamqprpc_{name}", documentation)
+        self._labels = [label] if label else []
+        self._combine = combine
+        self._idle = idle
+        self._seen: dict[tuple[str, ...], None] = {} if label else {(): None}
+        self.sources: dict[object, tuple[tuple[str, ...], Callable[[], float]]] = {}
+        if MULTIPROCESS:
+            self._shared = Gauge(
+                *self._family,
+                self._labels,
+                registry=None,
+                multiprocess_mode=f"live{combine.__name__}",  # type: ignore[arg-type]
+            )
+
+    def add(self, owner: object, read: Callable[[], float], *label: str) -> None:
+        self._seen[label] = None
+        self.sources[owner] = (label, read)
+
+    def _read(self) -> dict[tuple[str, ...], list[float]]:
+        values: dict[tuple[str, ...], list[float]] = {label: [] for label in self._seen.copy()}
+        for label, read in self.sources.copy().values():
+            values.setdefault(label, []).append(read())
+        return values
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        family = GaugeMetricFamily(*self._family, labels=self._labels)
+        for label, values in self._read().items():
+            if values or self._combine is not min:
+                family.add_metric(label, self._combine(values or [0]))
+        yield family
+
+    describe = collect
+
+    def export(self) -> None:
+        for label, values in self._read().items():
+            gauge = self._shared.labels(*label) if label else self._shared
+            gauge.set(self._combine(values or [self._idle]))
+
+
+class Metrics:
+    """The metrics of one registry, shared by all the buses that use it."""
+
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self._readings: list[Reading] = []
+
+        def counter(name: str, documentation: str, *labels: str) -> Counter:
+            return Counter(f"pyamqprpc_{name}_total", documentation, labels, registry=registry)
+
+        def histogram(name: str, text: str, buckets: Iterable[float], *labels: str) -> Histogram:
+            return Histogram(
+                f"pyamqprpc_{name}_seconds", text, labels, registry=registry, buckets=list(buckets)
+            )
+
+        def gauge(reading: Reading) -> Reading:
+            registry.register(reading)
+            self._readings.append(reading)
+            return reading
+
+        call = (CALL_BUCKETS, "topic", "method", "outcome")
+        self.client_calls = histogram("client_call_duration", "A caller's whole wait.", *call)
+        self.server_calls = histogram("server_call_duration", "Time in a method.", *call)
+        self.resync_duration = histogram(
+            "resync_duration", "From a resync's start to its success.", RESYNC_BUCKETS, "type"
+        )
+        self.event_lag = histogram(
+            "event_lag", "From publish to arrival, by two hosts' clocks.", CALL_BUCKETS, "type"
+        )
+
+        self.reconnects = counter("reconnects", "Connections regained after a loss.")
+        self.resyncs = counter("resyncs", "Resyncs begun.", "type", "reason")
+        self.fetch_failures = counter("resync_failures", "Fetches that failed.", "type")
+        self.repairs = counter("cache_repairs", "Entries that an audit found wrong.", "type")
+        self.handler_errors = counter("watch_handler_errors", "Errors from on_change.", "type")
+        discards = counter("discarded_messages", "Messages dropped.", "reason")
+        self.discarded = {reason: discards.labels(reason) for reason in DISCARD_REASONS}
+        publishes = counter("publishes", "Casts and events, by their fate.", "kind", "outcome")
+        self.published = {
+            (kind, outcome): publishes.labels(kind, outcome)
+            for kind in ("cast", "event")
+            for outcome in ("confirmed", "refused", "not_sent", "unknown")
+        }
+        self.parked = counter("parked_casts", "Casts moved to the parking queue.", "topic")
+
+        self.connected = gauge(Reading("connected", "1 if every open bus is up.", None, min, 1))
+        self.blocked = gauge(Reading("broker_blocked", "1 while an alarm blocks us.", None, max))
+        self.backlog = gauge(Reading("publish_backlog_messages", "Messages not yet confirmed."))
+        self.in_flight = gauge(Reading("client_calls_in_flight", "Calls not yet settled."))
+        self.workers = gauge(Reading("server_workers", "The limit on running methods.", "topic"))
+        self.busy = gauge(Reading("server_workers_busy", "Methods that are running.", "topic"))
+        self.longest = gauge(
+            Reading("server_longest_running_call_seconds", "Oldest running method.", "topic", max)
+        )
+        self.subscriptions = gauge(Reading("subscriptions", "Subscribed ids.", "type"))
+        self.stale = gauge(Reading("cache_stale_seconds", "Time out of sync.", "type", max))
+        self.verified = gauge(
+            Reading(
+                "cache_verified_timestamp_seconds",
+                "When the source last confirmed a whole audited cache.",
+                "type",
+                min,
+                math.inf,
+            )
+        )
+        self.unreported = gauge(Reading("watch_queue_depth", "Ids awaiting on_change.", "type"))
+        self._build = gauge(Reading("build_info", "The library's version.", "version", max, 1))
+        self._build.add(None, lambda: 1, __version__)
+
+        self._client_methods: set[tuple[str, str]] = set()
+
+    def client_labels(self, topic: str, method: str) -> tuple[str, str]:
+        """The labels of a call. Past a cap, new topics and methods share one set."""
+        labels = (topic, method)
+        if labels not in self._client_methods:
+            if len(self._client_methods) >= MAX_CLIENT_METHODS or not _fit_for_label(method):
+                labels = ("_other", "_other")
+            self._client_methods.add(labels)
+            for outcome in CLIENT_OUTCOMES:  # `increase` misses a series that is born at 1
+                self.client_calls.labels(*labels, outcome)
+        return labels
+
+    def forget(self, owner: object) -> None:
+        for reading in self._readings:
+            reading.sources.pop(owner, None)
+        self.export()
+
+    def export(self) -> None:
+        if MULTIPROCESS:
+            for reading in self._readings:
+                reading.export()
+
+    def _forget_parent(self) -> None:
+        for reading in self._readings:
+            if reading is not self._build:
+                reading.sources.clear()
+        self.export()
+
+
+def _fit_for_label(text: str) -> bool:
+    return len(text) <= 200 and text.isprintable()
+
+
+_lock = threading.Lock()  # guards _by_registry
+_by_registry: weakref.WeakKeyDictionary[CollectorRegistry, Metrics] = weakref.WeakKeyDictionary()
+
+
+def of(registry: CollectorRegistry) -> Metrics:
+    with _lock:
+        if registry not in _by_registry:
+            _by_registry[registry] = Metrics(registry)
+        return _by_registry[registry]
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.Lock()
+    for metrics in list(_by_registry.values()):
+        metrics._forget_parent()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,71 @@
+"""Threads for users' code."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any
+
+_log = logging.getLogger(__name__)
+
+
+class Pool:
+    """Daemon threads, started as needed. ``ThreadPoolExecutor`` would hold up the exit.
+
+    The I/O thread submits and stops; any thread may join. Nothing needs a lock, since each count
+    has one writer. The submitter bounds the backlog.
+    """
+
+    def __init__(self, name: str, size: int) -> None:
+        self._name = f"pyamqprpc-{name}"
+        self._size = size
+        self._tasks: SimpleQueue[tuple[Callable[..., None], tuple[Any, ...]] | None] = SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._finished: list[int] = []  # by each thread
+        self._submitted = 0
+
+    @property
+    def unfinished(self) -> int:
+        return self._submitted - sum(self._finished)
+
+    @property
+    def is_current(self) -> bool:
+        return threading.current_thread() in self._threads
+
+    def submit(self, task: Callable[..., None], *args: Any) -> None:
+        self._submitted += 1
+        self._tasks.put((task, args))
+        count = len(self._threads)
+        if count < self._size and count < self.unfinished:
+            self._finished.append(0)
+            thread = threading.Thread(
+                target=self._work, args=(count,), name=f"{self._name}-{count}", daemon=True
+            )
+            try:
+                thread.start()
+            except RuntimeError as error:  # out of threads, or the interpreter is exiting
+                self._finished.pop()
+                _log.warning("%s goes on with %d threads: %s", self._name, count, error)
+            else:
+                self._threads.append(thread)
+
+    def stop(self) -> None:
+        """Let each thread end once the backlog is done."""
+        for _ in self._threads:
+            self._tasks.put(None)
+
+    def join(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(max(0, deadline - time.monotonic()))
+
+    def _work(self, index: int) -> None:
+        while item := self._tasks.get():
+            try:
+                item[0](*item[1])
+            except BaseException:
+                _log.exception("a task of %s failed", self._name)
+            del item  # an idle thread must not keep a large request alive
+            self._finished[index] += 1

@@ -1,0 +1,1 @@
+"""Publishers, and the watches whose caches they keep fresh."""

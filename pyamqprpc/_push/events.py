@@ -1,0 +1,106 @@
+"""The format of events, and where they travel. No I/O, threads or clock."""
+
+from dataclasses import dataclass
+from json.encoder import encode_basestring_ascii as quote
+from typing import NamedTuple
+
+from .. import _json
+from .._amqp.channel import Exchange
+from .._amqp.link import notice_key
+from .._amqp.message import Headers
+from .._errors import EncodeError
+from .resource import DATA_DEPTH, Value, as_id
+
+MAX_TYPE_BYTES = 100
+EVERYTHING = ""  # stands for the whole type; no id is empty
+
+_ESCAPES = str.maketrans({"%": "%25", ".": "%2E", "*": "%2A", "#": "%23"})
+
+
+class Event(NamedTuple):
+    type: str
+    id: str
+    value: Value | None  # None unless it is an update
+    time: float | None
+
+
+def encode(type: str, id: str, kind: str, time: float, value: Value | None = None) -> bytes:
+    state = f',"revision":{value.revision},"data":{value.text}' if value else ""
+    subject = f'"type":{quote(type)},"id":{quote(id)}'
+    return f'{{{subject},"kind":"{kind}","time":{time:.6f}{state}}}'.encode()
+
+
+def decode(body: bytes) -> Event:
+    """Raises ``ValueError``. What names an id but is no whole update just says that it changed."""
+    event = _json.loads(body.decode())
+    if type(event) is not dict or type(event.get("type")) is not str:
+        raise ValueError("it is not a JSON object with a type")
+    value, time = None, event.get("time")
+    try:
+        id = as_id(event.get("id"))
+    except EncodeError as error:
+        raise ValueError(error) from None
+    if event.get("kind") == "update" and type(event.get("revision")) is int and "data" in event:
+        try:  # noqa: SIM105 (this is the hot path)
+            value = Value(event["revision"], _json.dumps(event["data"], "", DATA_DEPTH))
+        except EncodeError:
+            pass
+    plausible = isinstance(time, (int, float)) and 0 < time < 1e12
+    return Event(event["type"], id, value, time if plausible else None)
+
+
+@dataclass(frozen=True)
+class Route:
+    """The names on the broker for one type."""
+
+    bus_exchange: str
+    type: str
+    routing: str
+
+    @property
+    def marker(self) -> Exchange:
+        """Under topic routing it carries nothing, but its type makes the other routing fail."""
+        return Exchange(f"{self.bus_exchange}.{self.type}", self.routing, durable=True)
+
+    @property
+    def exchange(self) -> Exchange:
+        if self.routing == "direct":
+            return self.marker
+        return Exchange(f"{self.bus_exchange}_resources", "topic", durable=True)
+
+    @property
+    def headers(self) -> Headers:
+        """A direct exchange has no wildcard, so each event gets a second key for the whole type."""
+        return (("CC", (EVERYTHING,)),) if self.routing == "direct" else ()
+
+    @property
+    def fetch_topic(self) -> str:
+        return f"{self.bus_exchange}.{self.type}.fetch"
+
+    @property
+    def resync_key(self) -> str:
+        """For the notice that events of this type may not have been published."""
+        return notice_key("resync", self.bus_exchange, self.type)
+
+    @property
+    def rebind_key(self) -> str:
+        """For the notice that the exchange has lost its bindings."""
+        return notice_key("rebind", self.exchange.name)
+
+    def key(self, id: str) -> str:
+        if self.routing == "direct":
+            return id
+        return f"{self.bus_exchange}.{self.type}.{id.translate(_ESCAPES) or '*'}"
+
+    def checked_id(self, value: object) -> str:
+        id = as_id(value)
+        try:
+            size = len(self.key(id).encode())
+        except UnicodeError:
+            raise EncodeError(f"{self.type}: the id {id!r:.80} is not valid Unicode") from None
+        if size > 255:
+            raise EncodeError(
+                f"{self.type}: the id {id!r:.40}... is too long: its routing key would have "
+                f"{size} bytes, and the limit is 255"
+            )
+        return id

@@ -1,0 +1,187 @@
+"""The bus's one event queue, and its bindings."""
+
+import logging
+import time
+import uuid
+from collections import OrderedDict
+
+from .._amqp.channel import Channel, Delivery, Queue
+from .._amqp.connection import Connection
+from .._amqp.keeper import Keeper
+from .._amqp.link import NOTICES, Link
+from .._amqp.tasks import Promise
+from .._errors import ConfigError
+from . import events, exchange
+from .cache import CHUNK
+from .events import Route
+from .syncer import Syncer
+
+_log = logging.getLogger(__name__)
+
+
+class Inbox:
+    """Receives the events of every watch on a bus. Only the I/O thread uses it.
+
+    Events are merged as they arrive, so none waits in this process, and none needs an ack: when
+    the queue or its connection is lost, every watch resyncs.
+    """
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.queue: Promise[str] = Promise()  # its name, once it is being consumed
+        self.feeds: dict[str, Feed] = {}
+        self._keeper = Keeper(link, "the event queue", self._keep, self._on_refusal)
+        self._id = uuid.uuid4().hex
+
+    def add(self, syncer: Syncer) -> None:
+        route = syncer.route
+        if route.type not in self.feeds:
+            self.feeds[route.type] = Feed(self, route)
+        self.feeds[route.type].add(syncer)
+        self._keeper.start()
+
+    def remove(self, syncer: Syncer) -> None:
+        self.feeds[syncer.route.type].remove(syncer)
+
+    async def _keep(self, connection: Connection) -> None:
+        # A half-open connection keeps its queue's name locked, so each gets a new one.
+        name = f"events_{self._id}_{self.link.generation}"
+        with connection.channel() as channel:
+            try:
+                channel.declare_queue(Queue(name, exclusive=True, auto_delete=True))
+                await channel.consume(name, self._on_delivery, auto_ack=True)[1]
+                self._keeper.up()
+                self.queue.resolve(name)
+                await channel.wait()
+            finally:
+                if self.queue.done:
+                    self.queue = Promise()
+                    for feed in self.feeds.values():
+                        feed.queue_lost()
+
+    def _on_refusal(self, error: ConfigError) -> None:
+        for feed in self.feeds.values():
+            feed.on_refusal(error)
+
+    def _on_delivery(self, delivery: Delivery) -> None:
+        if delivery.exchange == NOTICES.encode():
+            for feed in self.feeds.values():
+                feed.on_notice(delivery.key.decode(errors="replace"))
+            return
+        try:
+            event = events.decode(delivery.body)
+            feed = self.feeds[event.type]
+        except (ValueError, KeyError) as error:
+            self.link.metrics.discarded["malformed"].inc()
+            _log.warning("dropped a malformed event: %.200r", error)
+        else:
+            feed.on_event(event)
+
+
+class Feed:
+    """The bindings of one type, shared by its watches. Only the I/O thread uses it.
+
+    All binds and unbinds go through one channel, so they take effect in the order made.
+    """
+
+    def __init__(self, inbox: Inbox, route: Route) -> None:
+        self._inbox = inbox
+        self._link = inbox.link
+        self._route = route
+        self._syncers: list[Syncer] = []
+        self._dropped: OrderedDict[str, None] = OrderedDict()  # by some watch; maybe not by all
+        self._channel: Channel | None = None
+        self._cause = ""  # of the loss that the watches are yet to recover from
+        self._generation = 0  # of the connection on which it was last up
+        self._lag = self._link.metrics.event_lag.labels(route.type)
+        self._keeper = Keeper(self._link, f"watching {route.type!r}", self._keep, self.on_refusal)
+
+    def add(self, syncer: Syncer) -> None:
+        self._syncers.append(syncer)
+        syncer.start(self.poke, self.drop)
+        if self._channel:
+            syncer.on_up(None)
+        self._keeper.start()
+        self.poke()
+
+    def remove(self, syncer: Syncer) -> None:
+        self._syncers.remove(syncer)
+        self.drop(syncer.stop())
+        if not self._syncers and self._keeper.error:
+            self._keeper.stop()
+
+    def drop(self, ids: list[str]) -> None:
+        self._dropped.update(dict.fromkeys(ids))
+        self.poke()
+
+    def poke(self) -> None:
+        if self._channel:
+            self._channel.poke()
+
+    def queue_lost(self) -> None:
+        self._cause = "queue_lost"
+        self._dropped.clear()
+        self._keeper.restart()
+
+    def on_event(self, event: events.Event) -> None:
+        if event.time:
+            self._lag.observe(max(0, time.time() - event.time))
+        for syncer in self._syncers:
+            syncer.on_event(event)
+
+    def on_notice(self, key: str) -> None:
+        if key == self._route.resync_key:
+            for syncer in self._syncers:
+                syncer.resync("publisher_lost", rebind=False)
+        elif key == self._route.rebind_key:
+            self._keeper.restart()
+
+    def on_refusal(self, error: ConfigError) -> None:
+        for syncer in self._syncers:
+            syncer.on_refusal(error)
+
+    async def _keep(self, connection: Connection) -> None:
+        route = self._route
+        queue = await self._inbox.queue
+        await exchange.declare(self._link, connection, route)
+        with connection.channel() as channel:
+            await channel.bind(queue, NOTICES, route.resync_key, route.rebind_key)
+            # Check now that we may bind to it, so that `watch` can say if not.
+            channel.bind(queue, route.exchange.name, queue)
+            await channel.unbind(queue, route.exchange.name, queue)
+            cause = self._cause if self._generation == self._link.generation else "reconnect"
+            self._channel, self._cause = channel, "exchange_lost"
+            self._generation = self._link.generation
+            try:
+                self._keeper.up()
+                for syncer in self._syncers:
+                    syncer.on_up(cause)
+                while True:
+                    bound = await self._bind_some(channel, queue)
+                    if not await self._unbind_some(channel, queue) and not bound:
+                        await channel.wait()
+            finally:
+                self._channel = None
+                for syncer in self._syncers:
+                    syncer.on_down()
+
+    async def _bind_some(self, channel: Channel, queue: str) -> bool:
+        route, busy = self._route, False
+        for syncer in list(self._syncers):
+            if ids := syncer.take_unbound():
+                await channel.bind(queue, route.exchange.name, *map(route.key, ids))
+                syncer.on_bound()
+                busy = True
+        return busy
+
+    async def _unbind_some(self, channel: Channel, queue: str) -> bool:
+        route, count = self._route, min(CHUNK, len(self._dropped))
+        ids = [self._dropped.popitem(last=False)[0] for _ in range(count)]
+        answers = [
+            channel.unbind(queue, route.exchange.name, route.key(id))
+            for id in ids
+            if not any(syncer.follows(id) for syncer in self._syncers)
+        ]
+        if answers:
+            await answers[-1]
+        return bool(ids)

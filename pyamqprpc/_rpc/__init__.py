@@ -1,0 +1,1 @@
+"""Calls and casts, in the wire format of oslo.messaging."""

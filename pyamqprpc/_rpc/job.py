@@ -1,0 +1,79 @@
+"""One request inside a server, and running it."""
+
+import logging
+import math
+import time
+from typing import TYPE_CHECKING, Any
+
+from .. import _json
+from .._amqp import frames
+from .._amqp.channel import Delivery
+from .._amqp.tasks import Alarm
+from .._errors import EncodeError
+from . import wire
+from .dispatch import Method
+from .request import Request, running
+
+if TYPE_CHECKING:
+    from .intake import Intake
+
+_log = logging.getLogger(__name__)
+
+ATTEMPTS = "x-pyamqprpc-attempts"  # the header that counts the servers lost while holding it
+
+
+class Job:
+    """A request from its delivery to its ack.
+
+    It belongs to the I/O thread, except that a worker thread calls ``run``, which writes nothing
+    that the I/O thread reads meanwhile.
+    """
+
+    method: Method
+
+    def __init__(self, intake: "Intake", delivery: Delivery, now: float) -> None:
+        """Raises ``ValueError`` if it is malformed."""
+        timeout, headers = frames.read_properties(delivery.properties)
+        attempts = headers.get(ATTEMPTS)
+        self.intake = intake
+        self.delivery = delivery  # the latest, if it has come again
+        self.incoming = wire.read_request(delivery.body)
+        self.is_cast = self.incoming.reply_to is None
+        self.arrived = now
+        self.deadline = math.inf if timeout is None or self.is_cast else now + timeout
+        self.attempts = attempts if type(attempts) is int and 0 < attempts < 1000 else 0
+        self.seen_before = delivery.redelivered or self.attempts > 0
+        self.heartbeat: Alarm | None = None
+
+    def run(self, topic: str, limit: int) -> tuple[str, float, list[bytes]]:
+        """Returns the outcome, the method's duration, and the replies to send."""
+        began = time.monotonic()
+        if began >= self.deadline:
+            return "expired", 0, []
+        token = running.set(Request(self.incoming, self.deadline, self.seen_before))
+        try:
+            try:
+                result = self.method.function(**self.incoming.payload.get("args", {}))
+            finally:
+                took = time.monotonic() - began
+                running.reset(token)
+            return "ok", took, [] if self.is_cast else self._encode(result, limit)
+        except BaseException as error:  # SystemExit too: the caller is owed an answer
+            # Nobody else will hear of a cast's error.
+            level = logging.ERROR if self.is_cast else logging.DEBUG
+            _log.log(level, "%s.%s raised", topic, self.method.name, exc_info=True)
+            return "error", took, self.failed(error, limit)
+
+    def failed(self, error: BaseException, limit: int) -> list[bytes]:
+        if self.is_cast:
+            return []
+        replies = self.incoming.replies(failure=wire.failure(error))
+        if len(replies[0]) > limit:  # three texts, at up to 20 bytes a character once escaped
+            replies = self.incoming.replies(failure=wire.failure(error, (limit - 600) // 60))
+        return replies
+
+    def _encode(self, result: Any, limit: int) -> list[bytes]:
+        replies = self.incoming.replies(_json.dumps(result, "the result"))
+        if (size := len(replies[0])) > limit:
+            raise EncodeError(f"the reply of {size} bytes is over max_message_bytes of {limit}")
+        return replies

@@ -1,0 +1,235 @@
+"""Where a caller hears its replies: on the bus's one queue, or on a queue for each call."""
+
+import logging
+import math
+import time
+import uuid
+from typing import TYPE_CHECKING, Any
+
+from .._amqp.channel import Channel, Delivery, Queue, Refused
+from .._amqp.connection import Connection
+from .._amqp.keeper import Keeper
+from .._amqp.link import Link
+from .._amqp.message import Message
+from .._amqp.tasks import Alarm
+from .._errors import ConfigError
+from . import wire
+from .calls import PendingCalls, State
+from .topology import reply_exchange
+
+if TYPE_CHECKING:
+    from .caller import Outgoing
+
+_log = logging.getLogger(__name__)
+
+EXPIRES_MS = 30 * 60 * 1000
+ACK_EVERY, ACK_BYTES, ACK_AFTER = 64, 2**20, 0.5
+WITNESS = b'{"pyamqprpc":"witness"}'
+
+
+class Replies:
+    """What the two kinds have in common. Only the I/O thread uses them."""
+
+    def __init__(self, link: Link, pending: PendingCalls, what: str) -> None:
+        self._link = link
+        self._pending = pending
+        self._channel: Channel | None = None  # while it is consuming
+        self._waiting: dict[Outgoing, None] = {}  # held back until their reply would be heard
+        self.keeper = Keeper(link, what, self._keep, self._on_refusal)
+
+    def address(self, call: "Outgoing") -> tuple[bytes, bytes] | None:
+        """The message id and reply queue for a call that is about to be written.
+
+        With ``None`` the call is held, and goes back into its lane later.
+        """
+        raise NotImplementedError
+
+    async def _keep(self, connection: Connection) -> None:
+        raise NotImplementedError
+
+    def forget(self, call: "Outgoing") -> None:
+        self._waiting.pop(call, None)
+
+    def in_doubt(self, call: "Outgoing") -> None:
+        if self._channel:
+            self._pending.listening(call, time.monotonic())
+
+    def _hold(self, call: "Outgoing") -> None:
+        self._waiting[call] = None
+        self.keeper.start()
+
+    def _resume(self, channel: Channel, lost: bool) -> None:
+        self._channel = channel
+        self.keeper.up()
+        waiting, self._waiting = self._waiting, {}
+        for call in waiting:
+            call.queue()
+        calls: list[Any] = list(self._pending.calls.values())
+        for call in calls:
+            if call.replies is self:
+                call.resume(lost)
+
+    def _on_refusal(self, error: ConfigError) -> None:
+        for call in list(self._waiting):
+            self._pending.end(call, "not_sent", ConfigError(f"{call.where}: {error}"))
+        if not self._pending.calls:
+            self._link.soon(self.keeper.stop)  # the next call tries again at once
+
+    def _read(self, delivery: Delivery) -> dict[str, Any] | None:
+        try:
+            return wire.unwrap(delivery.body)[0]
+        except ValueError as error:
+            self._link.metrics.discarded["malformed"].inc()
+            _log.warning("dropped a malformed reply: %s", error)
+            return None
+
+    def _hand_over(self, call: Any, payload: dict[str, Any], size: int) -> None:
+        limit = self._link.settings.max_message_bytes
+        if size > limit:
+            self._pending.reply_too_large(call, size, limit)
+        else:
+            self._pending.reply(call, payload, time.monotonic())
+
+
+class SharedReplies(Replies):
+    """The bus's reply queue, made at the first call. It outlives connections.
+
+    The queue is durable, as RabbitMQ 4.3 demands, but calls and replies are not, so its being
+    there does not show that the broker has not restarted. While calls are pending, the latest
+    delivery therefore stays unacked as a witness: a queue found empty has lost its contents.
+    """
+
+    def __init__(self, link: Link, pending: PendingCalls) -> None:
+        super().__init__(link, pending, "the reply queue")
+        self._name = b""
+        self._priority = 0
+        self._unacked: list[tuple[Channel, int]] = []
+        self._unacked_bytes = 0
+        self._witness_sent = False
+        self._witnessed = False
+        self._lost = False  # and the pending calls have yet to be told
+        self._acking = Alarm(link.clock, self._ack)
+
+    def address(self, call: "Outgoing") -> tuple[bytes, bytes] | None:
+        if self._channel is None:
+            self._hold(call)
+            return None
+        if not self._witness_sent:
+            self._witness_sent = True
+            self._link.queues.put(Message(self._name, WITNESS))
+        return call.id.encode(), self._name
+
+    async def delete(self, connection: Connection) -> None:
+        self.keeper.stop()
+        if self._name:
+            await connection.delete_queue(self._name.decode())
+
+    async def _keep(self, connection: Connection) -> None:
+        found = self._name and await connection.find(Queue(self._name.decode()))
+        if not found:
+            # Its node may be down, or oslo servers may have blacklisted it: take a new name.
+            self._name = f"reply_{uuid.uuid4().hex}".encode()
+        self._lost |= not found or (
+            self._witnessed and not found.message_count + found.consumer_count
+        )
+        self._witnessed = self._witnessed and not self._lost
+        self._witness_sent = self._witnessed
+        name = self._name.decode()
+        arguments = {"x-queue-type": "classic", "x-expires": EXPIRES_MS}
+        with connection.channel() as channel:
+            try:
+                channel.declare_queue(Queue(name, durable=True, arguments=arguments))
+                channel.declare_exchange(reply_exchange(name))
+                channel.bind(name, name, name)
+                self._priority += 1  # to outrank our own consumer on a half-open connection
+                await channel.consume(name, self._on_delivery, priority=self._priority)[1]
+                lost, self._lost = self._lost, False
+                self._resume(channel, lost)
+                await channel.wait()
+            finally:
+                self._channel, self._unacked = None, []
+
+    def _on_delivery(self, delivery: Delivery) -> None:
+        self._witnessed = self._witness_sent = True
+        self._unacked.append(delivery[:2])
+        self._unacked_bytes += len(delivery.body) + ACK_BYTES // ACK_EVERY
+        if self._unacked_bytes > ACK_BYTES:
+            self._ack()
+        elif self._acking.at == math.inf:
+            self._acking.set_in(ACK_AFTER)
+        if delivery.body == WITNESS or (payload := self._read(delivery)) is None:
+            return
+        msg_id = payload.get("_msg_id")
+        call = self._pending.calls.get(msg_id) if type(msg_id) is str else None
+        if call:
+            self._hand_over(call, payload, len(delivery.body))
+        elif msg_id is None:
+            self._link.metrics.discarded["malformed"].inc()
+            _log.error(
+                "dropped a reply with no message id: its server is too old for a shared reply "
+                'queue, so call it with reply_queue="per-call"'
+            )
+        elif not delivery.redelivered:
+            self._link.metrics.discarded["late_reply"].inc()
+
+    def _ack(self) -> None:
+        """Ack all but the witness, and that too once no call is pending."""
+        deliveries, self._unacked_bytes = self._unacked, 0
+        self._unacked = [deliveries.pop()] if self._pending.calls and deliveries else []
+        for channel, tag in deliveries:
+            channel.ack(tag)
+        if self._unacked:
+            self._acking.set_in(ACK_AFTER)
+        elif deliveries:
+            self._witnessed = self._witness_sent = False
+
+
+class PerCallReplies(Replies):
+    """A queue and an exchange for each call, named by its message id, as the oldest peers need."""
+
+    def __init__(self, link: Link, pending: PendingCalls) -> None:
+        super().__init__(link, pending, "a reply queue for one call")
+        self._queues: dict[Outgoing, tuple[str, str]] = {}  # its name and its consumer's tag
+
+    def address(self, call: "Outgoing") -> tuple[bytes, bytes] | None:
+        if call in self._queues:
+            name = self._queues[call][0].encode()
+            return name, name
+        self._hold(call)
+        if self._channel:
+            self._link.spawn(self._prepare(self._channel, call))
+        return None
+
+    def forget(self, call: "Outgoing") -> None:
+        super().forget(call)
+        if self._channel and call in self._queues:
+            self._channel.cancel(self._queues.pop(call)[1])  # both are auto-delete
+
+    async def _prepare(self, channel: Channel, call: "Outgoing") -> None:
+        if call.state is State.ENDED or channel.error:
+            return
+        name = uuid.uuid4().hex
+        channel.declare_queue(Queue(name, exclusive=True, auto_delete=True))
+        channel.declare_exchange(reply_exchange(name))
+        channel.bind(name, name, name)
+        tag, consuming = channel.consume(name, lambda d: self._on_delivery(call, d), auto_ack=True)
+        self._queues[call] = (name, tag)
+        try:
+            await consuming
+        except Refused:
+            return  # the keeper hears of it too
+        if self._waiting.pop(call, True) is None:
+            call.queue()
+
+    async def _keep(self, connection: Connection) -> None:
+        with connection.channel() as channel:
+            try:
+                self._resume(channel, lost=True)
+                await channel.wait()
+            finally:
+                self._channel = None
+                self._queues.clear()
+
+    def _on_delivery(self, call: "Outgoing", delivery: Delivery) -> None:
+        if call.state is not State.ENDED and (payload := self._read(delivery)) is not None:
+            self._hand_over(call, payload, len(delivery.body))

@@ -1,0 +1,186 @@
+"""The options of ``connect`` and of its URL, checked and merged."""
+
+import os
+import random
+import ssl
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from . import _checks, _url
+from ._errors import ConfigError
+
+MAX_EXCHANGE_BYTES = 100
+
+_TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
+    ("false", "no", "off", "0"), False
+)
+_OSLO_QUORUM_ARGUMENTS = {
+    "rabbit_quorum_delivery_limit": "x-delivery-limit",
+    "rabbit_quorum_max_memory_length": "x-max-in-memory-length",
+    "rabbit_quorum_max_memory_bytes": "x-max-in-memory-bytes",
+}
+# These tune oslo's own threads, retries and private queues; none changes what a peer sees.
+_OSLO_ONLY = (
+    "conn_pool_min_size",
+    "conn_pool_ttl",
+    "direct_mandatory_flag",
+    "enable_cancel_on_failover",
+    "heartbeat_in_pthread",
+    "heartbeat_rate",
+    "kombu_failover_strategy",
+    "kombu_missing_consumer_retry_timeout",
+    "kombu_reconnect_delay",
+    "kombu_reconnect_splay",
+    "rabbit_interval_max",
+    "rabbit_qos_prefetch_count",
+    "rabbit_retry_backoff",
+    "rabbit_retry_interval",
+    "rabbit_stream_fanout",
+    "rabbit_transient_queues_ttl",
+    "rpc_conn_pool_size",
+    "use_queue_manager",
+)
+
+
+@dataclass(frozen=True)
+class Flags:
+    """How the RPC exchanges and server queues are declared, where they do not exist yet."""
+
+    durable_queues: bool
+    queue_arguments: dict[str, object]
+    durable_exchange: bool = False
+    durable_fanout: bool = False
+    auto_delete: bool = False
+    expire_named: bool = False
+
+
+@dataclass(frozen=True)
+class Settings:
+    addresses: tuple[_url.Address, ...]
+    ssl_context: ssl.SSLContext | None
+    exchange: str
+    routing: str
+    flags: Flags
+    heartbeat: int
+    connect_timeout: float
+    max_message_bytes: int
+    name: str | None
+
+    @property
+    def brokers(self) -> str:
+        return ", ".join(map(str, self.addresses))
+
+
+def read(
+    url: str | Sequence[str] | None,
+    *,
+    exchange: str,
+    routing: str,
+    queues: str | None,
+    heartbeat: int,
+    connect_timeout: float,
+    max_message_bytes: int,
+    ssl_context: ssl.SSLContext | None,
+    name: str | None,
+) -> Settings:
+    _checks.choice("routing", routing, ("direct", "topic"))
+    _checks.choice("queues", queues, ("durable", "quorum", "transient", None))
+    if url is None:
+        url = os.environ.get("PYAMQPRPC_URL", "").strip() or "amqp://localhost"
+    brokers = _url.parse(url)
+    query = _Query(brokers.options)
+    addresses = list(brokers.addresses)
+    if brokers.oslo:
+        random.shuffle(addresses)  # as oslo does, to spread a fleet over the cluster
+    tls = query.flag("ssl", addresses[0].tls or (brokers.oslo and ssl_context is not None))
+    if addresses[0].tls and not tls:
+        raise ConfigError("the broker URL says both amqps:// and ssl=false")
+    heartbeat = query.number("heartbeat_timeout_threshold", query.number("heartbeat", heartbeat))
+    settings = Settings(
+        addresses=tuple(replace(address, tls=tls) for address in addresses),
+        ssl_context=_tls_context(tls, ssl_context, query),
+        exchange=_checks.name("exchange", exchange, MAX_EXCHANGE_BYTES),
+        routing=routing,
+        flags=_oslo_flags(queues, query) if brokers.oslo else _own_flags(queues or "durable"),
+        heartbeat=_checks.whole("heartbeat", heartbeat, 1, 3600),
+        connect_timeout=_checks.seconds("connect_timeout", connect_timeout),
+        max_message_bytes=_checks.whole("max_message_bytes", max_message_bytes, 1024, 2**29),
+        name=None if name is None else _checks.name("name", name, 255),
+    )
+    for key in query.unread:
+        if not (brokers.oslo and key in _OSLO_ONLY):
+            raise ConfigError(f"the broker URL has the option {key!r:.60}, which is not supported")
+    return settings
+
+
+class _Query:
+    """A URL's options. Reading one takes it out, so that unknown ones are left over."""
+
+    def __init__(self, options: dict[str, str]) -> None:
+        self.unread = dict(options)
+
+    def text(self, key: str) -> str | None:
+        return self.unread.pop(key, "").strip() or None
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        try:
+            return _TRUTH[(self.text(key) or str(default)).lower()]
+        except KeyError:
+            raise ConfigError(f"{key} in the broker URL must be true or false") from None
+
+    def number(self, key: str, default: int = 0) -> int:
+        text = self.text(key)
+        try:
+            return default if text is None else int(text)
+        except ValueError:
+            raise ConfigError(f"{key} in the broker URL must be a whole number") from None
+
+
+def _tls_context(tls: bool, given: object, query: _Query) -> ssl.SSLContext | None:
+    ca, cert, key = (query.text(f"ssl_{kind}_file") for kind in ("ca", "cert", "key"))
+    if not tls:
+        if given is not None or ca or cert or key:
+            raise ConfigError("TLS settings were given, but the broker URL is not amqps://")
+        return None
+    if given is not None:
+        if not isinstance(given, ssl.SSLContext):
+            raise ConfigError(f"ssl_context must be an ssl.SSLContext, not {type(given).__name__}")
+        if ca or cert or key:
+            raise ConfigError("give either ssl_context or ssl_*_file in the broker URL, not both")
+        return given
+    if key and not cert:
+        raise ConfigError("the broker URL has ssl_key_file but no ssl_cert_file")
+    try:
+        context = ssl.create_default_context(cafile=ca)
+        if cert:
+            context.load_cert_chain(cert, key)
+    except (OSError, ValueError) as error:
+        files = ", ".join(filter(None, (ca, cert, key)))
+        raise ConfigError(f"cannot load the TLS files {files}: {error}") from error
+    return context
+
+
+def _own_flags(queues: str) -> Flags:
+    """Durable queues, which RabbitMQ 4.3 demands, on the transient exchange that oslo expects."""
+    kind = "quorum" if queues == "quorum" else "classic"
+    return Flags(queues != "transient", {"x-queue-type": kind}, expire_named=True)
+
+
+def _oslo_flags(queues: str | None, query: _Query) -> Flags:
+    """Exactly what oslo.messaging would declare, since any difference makes its declare fail."""
+    quorum = query.flag("rabbit_quorum_queue", queues == "quorum")
+    durable = query.flag("amqp_durable_queues", queues == "durable") or quorum
+    from_url = "quorum" if quorum else "durable" if durable else "transient"
+    if queues not in (None, from_url):
+        raise ConfigError(f"queues={queues!r}, but the broker URL asks for {from_url} queues")
+    limits = {argument: query.number(key) for key, argument in _OSLO_QUORUM_ARGUMENTS.items()}
+    arguments: dict[str, object] = {"x-ha-policy": "all"} if query.flag("rabbit_ha_queues") else {}
+    if quorum:
+        arguments = {"x-queue-type": "quorum"} | {key: n for key, n in limits.items() if n}
+    return Flags(
+        durable_queues=durable,
+        queue_arguments=arguments,
+        durable_exchange=durable,
+        durable_fanout=query.flag("rabbit_transient_quorum_queue"),
+        auto_delete=query.flag("amqp_auto_delete"),
+    )
