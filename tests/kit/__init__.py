@@ -1,9 +1,18 @@
 """Tools for this suite alone, built on `pyamqprpc.testing`."""
 
 from .admin import Admin
-from .checks import metric, wait_until
+from .checks import metric, resident_bytes, wait_until
 from .child import Child
 from .cluster import Cluster
 from .tls import Certificates, TlsBroker
 
-__all__ = ["Admin", "Certificates", "Child", "Cluster", "TlsBroker", "metric", "wait_until"]
+__all__ = [
+    "Admin",
+    "Certificates",
+    "Child",
+    "Cluster",
+    "TlsBroker",
+    "metric",
+    "resident_bytes",
+    "wait_until",
+]

@@ -1,6 +1,8 @@
-"""Waiting for a condition, and reading a metric."""
+"""Waiting for a condition, and reading a metric or a process's memory."""
 
+import os
 import time
+from pathlib import Path
 
 
 def wait_until(condition, timeout=30):
@@ -34,3 +36,7 @@ def metric(registry, name, /, **labels):
                 if all(sample.labels[label] == value for label, value in labels.items())
             )
     raise AssertionError(f"the registry has no samples called {name}")
+
+
+def resident_bytes(pid="self"):
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")

@@ -107,7 +107,7 @@ class Child:
     def resume(self):
         self.signal(signal.SIGCONT)
 
-    def close(self):
+    def close(self, quiet=False):
         """Kill it and what it forked, and copy its stderr to ours for a failing test's report."""
         if self._stderr.closed:
             return
@@ -117,7 +117,8 @@ class Child:
         self._reader.join(5)
         with suppress(BrokenPipeError):
             self._process.stdin.close()
-        sys.stderr.write(self.stderr)
+        if not quiet:
+            sys.stderr.write(self.stderr)
         self._stderr.close()
 
     def _read(self):

@@ -1,0 +1,1 @@
+"""Long runs under random faults, judged by a ledger that the library cannot touch."""
