@@ -1,0 +1,134 @@
+"""The calling side of the RPC benchmarks. Each class runs in a worker process."""
+
+import importlib
+import itertools
+import os
+import threading
+import time
+from array import array
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, nullcontext
+from functools import partial
+
+from .meter import CpuMeter, latency_figures, wait_for
+
+WARM_UP = 0.3
+
+
+def values(size, prefix=0):
+    """Yield strings of `size` bytes that all differ, so that a misrouted answer is noticed."""
+    padding = "x" * (size - 16)
+    for number in itertools.count():
+        yield f"{prefix:06}{number:010}{padding}"
+
+
+def check_echo(answer, value):
+    if answer != value:
+        raise AssertionError(f"sent {value!r:.40} and got {answer!r:.40}")
+
+
+class Lane:
+    """One calling thread's record: when each of its calls started and ended."""
+
+    def __init__(self, number, size):
+        self.number = number
+        self.values = values(size, number)
+        self.starts, self.ends = array("d"), array("d")
+
+    def record(self, start, value, answer):
+        self.starts.append(start)
+        self.ends.append(time.monotonic())
+        check_echo(answer, value)
+
+
+def measure(drive, threads, size, seconds, pids):
+    """Run ``drive(lane, stop)`` in `threads` threads, and take figures once all are under way."""
+    lanes = [Lane(number, size) for number in range(threads)]
+    stop, all_started = threading.Event(), threading.Barrier(threads)
+
+    def run(lane):
+        all_started.wait()  # Starting a thread is slow once hundreds of others are busy.
+        drive(lane, stop)
+
+    def calls():
+        for thread in running:
+            if thread.done():
+                thread.result()
+        return [len(lane.ends) for lane in lanes]
+
+    with ThreadPoolExecutor(threads) as pool:
+        running = [pool.submit(run, lane) for lane in lanes]
+        try:
+            wait_for(lambda: all(calls()), "every thread's first answer")
+            time.sleep(WARM_UP)
+            meter = CpuMeter({"client": [os.getpid()], **pids})
+            before = sum(calls())
+            time.sleep(seconds)
+            wait_for(lambda: sum(calls()) >= before + 3, "three answers")
+            elapsed, cpu = meter.read()
+        finally:
+            stop.set()
+    calls()
+
+    opened, closed = meter.start, meter.start + elapsed
+    spans = [span for lane in lanes for span in zip(lane.starts, lane.ends, strict=True)]
+    ends = sorted(end for _, end in spans if opened <= end <= closed)
+    rate = len(ends) / elapsed
+    if threads == 1 and len(ends) < 100:  # Too few to round to whole calls: go answer to answer.
+        rate = (len(ends) - 1) / (ends[-1] - ends[0])
+    return {
+        "rate": rate,
+        **latency_figures(end - start for start, end in spans if end > opened and start < closed),
+        "other_cores": cpu.pop("other") / elapsed,
+        **{f"{name}_us": 1e6 * used / elapsed / rate for name, used in cpu.items()},
+    }
+
+
+class Threads:
+    """Threads that each make one call after another, spread evenly over `urls`."""
+
+    def __init__(self, module, urls, pids):
+        peer = importlib.import_module(f"benchmarks.{module}")
+        self._pids = pids
+        self._open = ExitStack()
+        if peer.THREAD_SAFE:
+            shared = [self._open.enter_context(peer.connect(url)) for url in urls]
+            self._connectors = [partial(nullcontext, echo) for echo in shared]
+        else:
+            self._connectors = [partial(peer.connect, url) for url in urls]
+
+    def run(self, threads, size, seconds):
+        def drive(lane, stop):
+            echo = echoes[lane.number]
+            while not stop.is_set():
+                value = next(lane.values)
+                lane.record(time.monotonic(), value, echo(value))
+
+        with ExitStack() as connections:
+            connectors = itertools.islice(itertools.cycle(self._connectors), threads)
+            echoes = [connections.enter_context(connect()) for connect in connectors]
+            return measure(drive, threads, size, seconds, self._pids)
+
+
+class Futures:
+    """One thread that keeps many of pyamqprpc's futures outstanding."""
+
+    def __init__(self, url, pids):
+        import pyamqprpc  # Not at the top, so that the peers' processes do without it.
+
+        self._client = pyamqprpc.connect(url).client("echo")
+        self._pids = pids
+
+    def run(self, outstanding, size, seconds):
+        def drive(lane, stop):
+            pending = deque()
+            while pending or not stop.is_set():
+                while len(pending) < outstanding and not stop.is_set():
+                    value = next(lane.values)
+                    start = time.monotonic()
+                    pending.append((start, value, self._client.submit("echo", value=value)))
+                start, value, future = pending.popleft()
+                lane.record(start, value, future.result())
+
+        return measure(drive, 1, size, seconds, self._pids)

@@ -1,0 +1,95 @@
+"""The sections on RPC."""
+
+from functools import partial
+
+from tests.kit import Cluster
+
+from .peers import OURS, PEERS
+from .rig import SECOND_PASS, pid_of
+from .worker import call_all
+
+SIZE = 200
+OUTSTANDING = 10_000
+LARGE = {"100 KB, 8 threads": (8, 100_000), "5 MB, 1 thread": (1, 5_000_000)}
+
+
+def _serve(rig, peer, url, brokers):
+    """Start the peer's server, and return the processes whose CPU time a caller should count."""
+    return {"server": [rig.start(f"{PEERS[peer]}:serve", url).pid], "broker": brokers}
+
+
+def _cells(rig, peers, loads):
+    """Give each peer a vhost, a server and callers, for ``{case: (threads, payload size)}``."""
+    callers = {}
+    for peer in rig.chosen(peers):
+        url = rig.vhost()
+        pids = _serve(rig, peer, url, [rig.broker_pid])
+        callers[peer] = rig.start("callers:Threads", PEERS[peer], [url], pids)
+    return {
+        (case, peer): partial(worker.call, "run", *load, rig.options.seconds)
+        for case, load in loads.items()
+        for peer, worker in callers.items()
+    }
+
+
+def threads_case(count):
+    return "1 thread" if count == 1 else f"{count} threads"
+
+
+def calls(rig):
+    """Every peer at 1 and 64 threads."""
+    loads = {threads_case(count): (count, SIZE) for count in rig.options.threads}
+    rig.interleave(_cells(rig, PEERS, loads))
+
+
+def payloads(rig):
+    """Large arguments and results. The tutorial runs only in its faster form."""
+    rig.interleave(_cells(rig, [peer for peer in PEERS if peer != "tutorial"], LARGE))
+
+
+def scale(rig):
+    """640 threads and 10,000 futures, beside 64 threads; memory per pending call."""
+    cells = _cells(rig, [OURS], {threads_case(count): (count, SIZE) for count in (64, 640)})
+    cells |= _cells(rig, ["oslo", "aio-pika"], {threads_case(640): (640, SIZE)})
+
+    def weigh():
+        with rig.scope():
+            return rig.start("footprint:Pending", rig.vhost()).call("run", OUTSTANDING, SIZE)
+
+    if rig.chosen([OURS]):
+        url = rig.vhost()
+        futures = rig.start("callers:Futures", url, _serve(rig, OURS, url, [rig.broker_pid]))
+        run = partial(futures.call, "run", OUTSTANDING, SIZE, rig.options.seconds)
+        cells |= {("10,000 futures", OURS): run, ("10,000 pending", OURS): weigh}
+    rig.interleave(cells)
+
+
+def cluster(rig):
+    """One node against three, with a shared reply queue and with one per call."""
+    if not (peers := rig.chosen([OURS, "per-call"])):
+        return
+    three = rig.keep(Cluster(3))
+    brokers = [pid_of(node) for node in three.nodes]
+    cells = {}
+    for peer in peers:
+        alone, urls = rig.vhost(), rig.keep(three.vhost())
+        on_one = _serve(rig, peer, alone, [rig.broker_pid])
+        on_three = _serve(rig, peer, urls[0], brokers)
+        # Always three buses, so that the cases differ only in where those connect.
+        for case, targets, pids in [
+            ("1 node", [alone] * 3, on_one),
+            ("3 nodes, clients on one", urls[:1] * 3, on_three),
+            ("3 nodes, clients spread", urls, on_three),
+        ]:
+            worker = rig.start("callers:Threads", PEERS[peer], targets, pids)
+            cells[case, peer] = partial(worker.call, "run", 64, SIZE, rig.options.seconds)
+    rig.interleave(cells)
+
+
+def idle(rig):
+    """The CPU use of a bus with nothing to do."""
+    if rig.chosen([OURS]):
+        # Idle processes do not disturb each other, so the rounds run at the same time.
+        buses = rig.start_all("footprint:Idle", [[rig.vhost()] for _ in range(rig.options.rounds)])
+        for figures in call_all(buses, "run", SECOND_PASS, 5 * rig.options.seconds):
+            rig.record("idle", OURS, figures)
