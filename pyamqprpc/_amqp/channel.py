@@ -112,6 +112,9 @@ class Channel:
             self._tell(spec.Queue.Bind(0, queue, exchange, key, nowait=True))
         return self._ask(spec.Queue.Bind(0, queue, exchange, keys[-1]))
 
+    def bind_exchange(self, destination: str, source: str) -> Promise[Any]:
+        return self._ask(spec.Exchange.Bind(0, destination, source, ""))
+
     def unbind(self, queue: str, exchange: str, key: str) -> Promise[Any]:
         return self._ask(spec.Queue.Unbind(0, queue, exchange, key))
 

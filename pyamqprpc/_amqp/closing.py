@@ -1,5 +1,6 @@
 """The waits of one ``close``, which share its timeout."""
 
+import math
 import sys
 import threading
 import time
@@ -8,7 +9,9 @@ from .. import _checks
 from .link import Link
 
 PATIENCE = 1.25  # with a silent broker; short enough for a process to exit within 2 s
-RESERVE = 0.2  # of the timeout, for dropping the connection and joining threads
+RESERVE = 0.3  # the end of the timeout, and the least that it is: for the last words to the broker
+JOIN = 0.2  # for a thread that should be ending already
+MARGIN = 0.05  # the very end, for dropping the connection
 
 
 class Closing:
@@ -18,42 +21,61 @@ class Closing:
     """
 
     def __init__(self, link: Link, timeout: float, *, hurry: bool = False) -> None:
-        timeout = _checks.seconds("timeout", timeout, zero=True)
-        self.clean = not isinstance(sys.exc_info()[1], (Exception, KeyboardInterrupt))
+        self.clean = not _failing()
         self._link = link
         self._hurry = hurry
-        self._end = time.monotonic() + timeout
-        self._deadline = self._end - min(RESERVE, timeout / 2)
-        self._silent_since: float | None = None
+        self._gave_up_at = -math.inf  # on a silent broker
+        self._allow(_checks.seconds("timeout", timeout, zero=True))
+
+    def _allow(self, timeout: float) -> None:
+        now = time.monotonic()
+        self._work_until = now + max(timeout - RESERVE, timeout / 2)
+        self._end = now + max(timeout, RESERVE) - MARGIN
+
+    def give_up(self) -> None:
+        """Go on as if the timeout had been 0."""
+        self.clean = False
+        self._allow(0)
 
     @property
     def left(self) -> float:
-        return max(0, self._deadline - time.monotonic())
+        """How long users' code may still take."""
+        return max(0, self._work_until - time.monotonic())
 
     @property
     def reserve(self) -> float:
         """How long to wait for a thread that should be ending already."""
-        return min(RESERVE, max(0.01, self._end - time.monotonic()))
+        return min(JOIN, max(0.01, self._end - time.monotonic()))
 
     def wait_for_work(self, done: threading.Event) -> bool:
         """Wait for users' code, up to the timeout."""
-        deadline = self._deadline
         while not done.wait(min(0.1, self.left)):
-            if time.monotonic() >= deadline or self._link.stopped.is_set():
+            if not self.left or self._link.stopped.is_set():
                 return False
         return True
 
     def wait_for_delivery(self, done: threading.Event) -> bool:
-        """Wait for messages that matter: through an outage, unless a signal said to exit."""
-        return self.wait_for_broker(done) if self._hurry else self.wait_for_work(done)
+        """Wait for messages that matter: through an outage, unless the process is to exit."""
+        return (not self._hurry and self.wait_for_work(done)) or self.wait_for_broker(done)
 
     def wait_for_broker(self, done: threading.Event) -> bool:
         """Wait for the broker to answer, but only while it shows signs of life."""
-        since = self._silent_since or time.monotonic()
-        while not done.wait(min(0.02, self.left)):
-            if connection := self._link.connection:
-                since = max(since, connection.heard_at)
-            if not self.left or time.monotonic() > since + PATIENCE or self._link.stopped.is_set():
-                self._silent_since = since  # do not wait that long again for each later step
-                return False
-        return True
+        link, began = self._link, time.monotonic()
+        if link.heard_at < self._gave_up_at:  # one silence is waited out once, not at each step
+            return done.is_set()
+        while not link.stopped.is_set():
+            left = min(self._end, max(began, link.heard_at) + PATIENCE) - time.monotonic()
+            if left <= 0:
+                self._gave_up_at = time.monotonic()
+                break
+            if done.wait(min(0.05, left)):
+                break
+        return done.is_set()
+
+
+def _failing() -> bool:
+    """Whether an exception is under way, other than an exit with success."""
+    error = sys.exc_info()[1]
+    if isinstance(error, SystemExit):
+        return bool(error.code)
+    return isinstance(error, (Exception, KeyboardInterrupt))

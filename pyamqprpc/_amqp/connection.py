@@ -7,6 +7,7 @@ between releases in what they drop.
 
 import contextlib
 import itertools
+import logging
 import math
 import socket
 import ssl
@@ -20,6 +21,8 @@ from .._url import Address
 from . import frames
 from .channel import LINK_LOST, NOT_FOUND, PRECONDITION_FAILED, Channel, Exchange, Queue, Refused
 from .tasks import Clock, Task
+
+_log = logging.getLogger(__name__)
 
 
 class Connection:
@@ -49,8 +52,8 @@ class Connection:
         self._to_pika = impl._on_data_available
         impl._on_data_available = self._input.append
         impl.add_on_close_callback(self._on_close)
-        impl.add_on_connection_blocked_callback(lambda *_: setattr(self, "blocked", True))
-        impl.add_on_connection_unblocked_callback(lambda *_: setattr(self, "blocked", False))
+        impl.add_on_connection_blocked_callback(self._on_blocked)
+        impl.add_on_connection_unblocked_callback(self._on_unblocked)
         self._loop.add_handler(bell.fileno(), lambda *_: bell.recv(4096), PollEvents.READ)
         if self._transport:
             self._transport._MAX_RECV_BYTES = 65536  # older releases read 4 KB at a time
@@ -167,6 +170,18 @@ class Connection:
     def abort(self) -> None:
         if not self.ended:
             self._impl._terminate_stream(StreamLostError("aborted"))
+
+    def _on_blocked(self, _: object, frame: Any) -> None:
+        if not self.blocked:
+            _log.warning(
+                "the broker at %s blocks publishing (%s)", self.address, frame.method.reason
+            )
+        self.blocked = True
+
+    def _on_unblocked(self, *_: object) -> None:
+        if self.blocked:
+            _log.warning("the broker at %s accepts publishing again", self.address)
+        self.blocked = False
 
     def _on_close(self, _: object, error: BaseException) -> None:
         self.reason = f"{type(error).__name__}: {error}"

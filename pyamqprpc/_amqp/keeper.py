@@ -73,6 +73,8 @@ class Keeper:
                 await self._keep(connection)
             except Refused as refusal:
                 self._refused(refusal, connection)
+            except Exception:  # or it would stay down for as long as the connection lasts
+                _log.exception("%s failed with an internal error; setting it up again", self._what)
             lasted = time.monotonic() - began > 1
             backoff = 0.02 if lasted else min(2 * backoff + 0.02, MAX_BACKOFF)
             await connection.clock.sleep(random.uniform(backoff / 2, backoff))

@@ -1,6 +1,7 @@
 """The I/O thread: it connects, reconnects, and runs everything that touches the broker."""
 
 import logging
+import math
 import os
 import random
 import select
@@ -30,6 +31,7 @@ _log = logging.getLogger(__name__)
 
 NOTICES = "amq.direct"  # every broker has it, and nobody can delete it
 MAX_BACKOFF = 5.0
+MAX_COMMANDS = 2000  # beyond which `pace` slows their producers
 STABLE = 1.0  # a connection that ends sooner counts as a failed attempt
 
 
@@ -41,8 +43,8 @@ def notice_key(*words: str) -> str:
 class Link:
     """One I/O thread and its succession of connections.
 
-    Other threads call ``soon``, ``wait_for`` and ``stop``, and may read attributes. All else
-    belongs to the I/O thread and needs no lock. That thread never blocks and never runs users'
+    Other threads call ``soon``, ``pace``, ``wait_for`` and ``stop``, and may read attributes. All
+    else belongs to the I/O thread and needs no lock. That thread never blocks and never runs users'
     code, so commands and alarms are served on time whether it is connected, dialling or pausing.
     """
 
@@ -87,6 +89,21 @@ class Link:
     def blocked(self) -> bool:
         connection = self.connection
         return connection is not None and connection.blocked
+
+    @property
+    def heard_at(self) -> float:
+        """When the broker last sent more than a heartbeat; long ago while disconnected."""
+        connection = self.connection
+        return connection.heard_at if connection else -math.inf
+
+    def pace(self) -> None:
+        """In a user's thread that holds no lock, let the I/O thread catch up if it is behind.
+
+        This waits for the processor only, never for the broker.
+        """
+        while len(self._commands) > MAX_COMMANDS and not self.stopped.wait(0.001):
+            if threading.current_thread() is self.thread:  # from a log handler
+                return
 
     def soon(self, command: Callable[..., object], *args: Any) -> None:
         """Have the I/O thread run a command. It is woken only if it is asleep."""
@@ -153,7 +170,7 @@ class Link:
         )
         try:
             while not self._stopping:
-                retrying(self._attempt)
+                retrying(self._attempt)  # after a failure it only pauses, until it is stopped
                 self._pause(random.uniform(0, 0.1))
         finally:
             with self._working:
@@ -173,7 +190,7 @@ class Link:
             blocking, address = dial(self.settings, self._addresses, self._go_on, self._on_trial)
         except Exception as error:
             self._on_dial_failed(error)
-            if self._stopping:
+            if not self._go_on():
                 return
             raise
         connection = Connection(blocking, address, self.clock, self._bell)
@@ -197,19 +214,20 @@ class Link:
 
     def _go_on(self) -> bool:
         self._turn()
-        if self._on_trial and not self._stopping and time.monotonic() > self._give_up_at:
-            self._stopping = True
-            self.failure = Unavailable(
-                f"no broker at {self.settings.brokers} within {self.settings.connect_timeout:g} s"
-                f" ({self._trouble or 'no answer'})"
-            )
-        return not self._stopping
+        if self._on_trial and time.monotonic() > self._give_up_at:
+            brokers, seconds = self.settings.brokers, self.settings.connect_timeout
+            why = self._trouble or "no answer"
+            self._fail(Unavailable(f"no broker at {brokers} within {seconds:g} s ({why})"))
+        return not self._stopping and not self.failure
+
+    def _fail(self, error: Error) -> None:
+        self.failure = self.failure or error
+        self.started.set()
 
     def _on_dial_failed(self, error: Exception) -> None:
         hopeless = isinstance(error, DialFailed) and error.hopeless
         if self._on_trial and hopeless:
-            self._stopping = True
-            self.failure = ConfigError(f"cannot connect to the broker at {error}")
+            self._fail(ConfigError(f"cannot connect to the broker at {error}"))
         elif not self._on_trial and not self._stopping and str(error) != self._trouble:
             # A refusal is news even during an outage, since waiting will not mend it.
             level = logging.WARNING if hopeless or not self._trouble else logging.DEBUG
@@ -221,6 +239,8 @@ class Link:
             if self.generation:
                 self.metrics.reconnects.inc()
                 _log.warning("reconnected to the broker at %s", connection.address)
+            elif self._trouble and not self._on_trial:
+                _log.warning("connected to the broker at %s", connection.address)
             self.generation += 1
             self.connected_at = time.monotonic()
             self.connection = connection
@@ -248,8 +268,12 @@ class Link:
         until = time.monotonic() + seconds
         poller = select.poll()
         poller.register(self._bell, select.POLLIN)
-        while self._go_on() and (now := time.monotonic()) < until:
-            wake_at = min(until, self._doze(), self._give_up_at if self._on_trial else until)
+        while (now := time.monotonic()) < until:
+            self._go_on()
+            if self._stopping:
+                return
+            timed = self._on_trial and not self.failure
+            wake_at = min(until, self._doze(), self._give_up_at if timed else until)
             if poller.poll(max(0, wake_at - now) * 1000):
                 self._bell.recv(4096)
 
