@@ -34,7 +34,9 @@ class Lane:
         link: "Link",
         exchange: str,
         prepare: Callable[[Connection], Awaitable[None]] | None = None,
+        window: int = WINDOW_MESSAGES,
     ) -> None:
+        self._window = window
         self._link = link
         self._exchange = exchange.encode()
         self._prepare = prepare
@@ -76,7 +78,7 @@ class Lane:
             if unsent and not (self._opening and self._opening.active):
                 self._opening = self._link.spawn(self._open(connection))
             return
-        while unsent and len(unconfirmed) < WINDOW_MESSAGES and self._bytes < WINDOW_BYTES:
+        while unsent and len(unconfirmed) < self._window and self._bytes < WINDOW_BYTES:
             message = unsent.popitem(last=False)[0]
             if not message.writing(now):
                 continue
