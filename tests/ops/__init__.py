@@ -1,0 +1,1 @@
+"""The command line, metrics, dashboard, examples and packaging."""

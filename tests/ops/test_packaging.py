@@ -1,0 +1,87 @@
+"""Installed outside the checkout, the package runs the README's example. The manual builds."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import textwrap
+import venv
+
+import pytest
+
+import pyamqprpc
+from tests.kit.child import ROOT
+
+# Nothing but the installed copy may be importable.
+ENV = {key: value for key, value in os.environ.items() if not key.startswith(("PYTHON", "GIT_"))}
+
+
+def run(*command, cwd, env=ENV):
+    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def readme_block(language, start=""):
+    text = (ROOT / "README.rst").read_text()
+    text = text[text.index("# server.py") - 40 :]
+    blocks = re.findall(rf"^\.\. code:: {language}\n\n((?:    .*\n|\n)+)", text, re.MULTILINE)
+    blocks = (textwrap.dedent(block).strip() + "\n" for block in blocks)
+    return next(block for block in blocks if block.startswith(start))
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A copy of the working tree, less what git ignores."""
+    copy = tmp_path / "source"
+    for name in run("git", "ls-files", "-coz", "--exclude-standard", cwd=ROOT).split("\0"):
+        if (ROOT / name).is_file():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, copy / name)
+    return copy
+
+
+def wheel(source):
+    # By way of the source distribution, so that this is checked too.
+    run(sys.executable, "-m", "build", cwd=source)
+    return source / "dist" / f"pyamqprpc-{pyamqprpc.__version__}-py3-none-any.whl"
+
+
+def git_url(source):
+    author = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for command in (["init"], ["add", "."], [*author, "commit", "--no-gpg-sign", "-m", "Copy"]):
+        run("git", *command, cwd=source)
+    return f"git+{source.as_uri()}"
+
+
+@pytest.mark.parametrize("package", [wheel, git_url])
+def test_an_installed_copy_runs_the_readmes_example(package, source, tmp_path, amqp_url):
+    home = tmp_path / "home"
+    venv.create(home, symlinks=True)
+    python, script = home / "bin/python", home / "bin/pyamqprpc"
+    pip = [sys.executable, "-m", "pip", "--python", python]
+    run(*pip, "install", "--disable-pip-version-check", "--no-compile", package(source), cwd=home)
+    shutil.rmtree(source)
+    assert list(home.glob("lib/*/site-packages/pyamqprpc/py.typed"))
+    assert list(home.glob(f"lib/*/site-packages/pyamqprpc-{pyamqprpc.__version__}.dist-info"))
+
+    for name in ("server.py", "agent.py"):
+        (home / name).write_text(readme_block("python", f"# {name}"))
+    env = {**ENV, "PYAMQPRPC_URL": amqp_url}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen([python, "server.py"], cwd=home, env=env, **pipes) as server:
+        try:
+            assert server.stdout.readline() == "serving\n"
+            assert run(python, "agent.py", cwd=home, env=env) == readme_block("text")
+            call = ["call", "firewall", "open_port", "group=web", "port=22"]
+            assert run(script, *call, cwd=home, env=env) == "3\n"
+            server.terminate()
+            assert (server.wait(60), server.stdout.read()) == (0, "")
+        finally:
+            server.kill()
+
+
+def test_the_manual_builds_without_warnings(tmp_path):
+    run(sys.executable, "-m", "sphinx", "-q", "-W", "--keep-going", "docs", tmp_path, cwd=ROOT)
+    assert "pyamqprpc" in (tmp_path / "index.html").read_text()
