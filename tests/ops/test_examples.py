@@ -1,0 +1,183 @@
+"""Everything in examples/ runs, and does what it says."""
+
+import json
+import os
+import shutil
+import signal
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from urllib.error import HTTPError
+from urllib.request import Request
+
+import pytest
+
+from tests.kit import metric, wait_until
+from tests.kit.child import ROOT
+
+from .scrape import Scrape, fetch
+
+EXAMPLES = ROOT / "examples"
+
+
+def test_the_demo_narrates_a_push_and_a_resync_in_a_screenful(spawn, admin):
+    demo = spawn(EXAMPLES / "demo.py")
+    lines = [line.strip() for line in demo.readlines(90)]
+    assert (demo.wait(), demo.stderr) == (0, "")
+    assert len(lines) <= 30
+    assert {
+        "host-2: web allows tcp/80, tcp/443",
+        "events received: host-1 1, host-2 1, host-3 0",
+        "host-1: ssh was deleted",
+        "host-3: db allows tcp/6432",
+        "host-1: web: equal",
+        "host-2: db, web: equal",
+        "host-3: db, dns: equal",
+    } <= set(lines)
+    assert lines[-3].startswith("get_port: 600 calls, half within")
+    assert lines[-1].startswith("resyncs: 3 for reconnect")
+    wait_until(lambda: not admin.connections())
+
+
+def test_the_demo_fails_if_a_cache_differs_from_the_database(spawn, tmp_path):
+    server = shutil.copytree(EXAMPLES, tmp_path / "examples") / "server.py"
+    server.write_text(server.read_text().replace("json.loads(rules)", "json.loads(rules)[:1]"))
+    demo = spawn(server.with_name("demo.py"))
+    assert "DIFFERENT" in demo.expect("host-1: web:", 90)
+    assert demo.wait() == 1
+
+
+def test_ctrl_c_ends_the_demo_and_all_that_it_started(spawn, admin):
+    demo = spawn(EXAMPLES / "demo.py")
+    demo.expect("2. ")
+    demo.signal(signal.SIGINT)
+    assert (demo.wait(), demo.stderr) == (130, "")
+    wait_until(lambda: not admin.connections())
+
+
+@pytest.fixture
+def start_server(spawn, tmp_path):
+    def start():
+        database = tmp_path / "network.db"
+        with closing(sqlite3.connect(database)) as db:
+            db.executescript("""
+                CREATE TABLE groups (id, revision, rules);
+                INSERT INTO groups VALUES ('web', 1, '["tcp/80"]'), ('db', 1, '["tcp/5432"]');
+                CREATE TABLE ports (id, host, group_id);
+                INSERT INTO ports VALUES ('a', 'h1', 'web'), ('b', 'h1', 'web'), ('c', 'h2', 'db');
+            """)
+        spawn(EXAMPLES / "server.py", database).expect("serving")
+
+    return start
+
+
+def test_the_long_running_agent_keeps_its_files_right(
+    spawn, start_server, amqp_connect, amqp_link, tmp_path, port
+):
+    folder = tmp_path / "rules"
+    folder.mkdir()
+    (folder / "left-behind.rules").touch()
+
+    def files_become(**wanted):
+        def files():
+            try:
+                return {file.stem: file.read_text() for file in folder.glob("*.rules")}
+            except FileNotFoundError:
+                return None
+
+        wait_until(lambda: files() == wanted)
+
+    script = EXAMPLES / "long_running_agent.py"
+    process = spawn(script, "h1", folder, port, env={"PYAMQPRPC_URL": amqp_link.url})
+    wait_until(lambda: "Unavailable" in process.stderr)
+    start_server()
+    files_become(web="allow tcp/80\n")
+
+    bus = amqp_connect(exchange="example")
+    agent, network = bus.client("example-hosts", server="h1"), bus.client("example-network")
+    agent.call("plug", port_id="c")
+    agent.call("unplug", port_id="a")
+    files_become(web="allow tcp/80\n", db="allow tcp/5432\n")
+    with amqp_link.outage():
+        network.call("set_rules", group_id="web", rules=["tcp/443"])
+        network.call("delete_group", group_id="db")
+    files_become(web="allow tcp/443\n")
+    agent.call("unplug", port_id="b")
+    files_become()
+    assert metric(Scrape(port), "resyncs_total", reason="reconnect") == 1
+
+    process.terminate()
+    assert process.wait() == 0
+    assert "Traceback" not in process.stderr
+
+
+def http(port, path, body=None):
+    request = Request(
+        f"http://127.0.0.1:{port}{path}",
+        data=body and json.dumps(body).encode(),
+        headers={"Content-Type": "application/json"},
+        method="PUT" if body else "GET",
+    )
+    try:
+        response = fetch(request, timeout=30)
+    except HTTPError as error:
+        response = error
+    with response:
+        return response.status, json.load(response)
+
+
+def test_flask_under_preloaded_gunicorn_answers_and_sums_its_workers_metrics(
+    spawn, start_server, admin, amqp_link, tmp_path, port
+):
+    shared = tmp_path / "metrics"
+    shared.mkdir()
+    env = {"PYAMQPRPC_URL": amqp_link.url, "PROMETHEUS_MULTIPROC_DIR": str(shared)}
+    env["HOME"] = env["XDG_RUNTIME_DIR"] = str(tmp_path)  # for gunicorn's control socket
+    gunicorn = spawn(
+        ["-m", "gunicorn", "-b", f"127.0.0.1:{port}", "flask_app:app"], env=env, cwd=EXAMPLES
+    )
+
+    def workers():
+        lines = gunicorn.stderr.splitlines()
+        return [int(line.split()[-1]) for line in lines if "Booting worker" in line]
+
+    def reply_queues():
+        return [queue for queue in admin.queues() if queue["name"].startswith("reply_")]
+
+    def calls(outcome):
+        return metric(Scrape(port), "client_call_duration_seconds_count", outcome=outcome)
+
+    wait_until(lambda: len(workers()) == 2)
+    assert metric(Scrape(port), "connected") == 1  # though no worker has a connection yet
+    assert http(port, "/ports/a")[0] == 503
+    start_server()
+    assert http(port, "/ports/nowhere") == (404, {"error": "there is no port nowhere"})
+    assert http(port, "/groups/web", ["tcp/443"]) == (200, {"revision": 2})
+
+    # With one worker stopped, the other takes every request.
+    for idle in workers():
+        os.kill(idle, signal.SIGSTOP)
+        with ThreadPoolExecutor(8) as pool:
+            answers = pool.map(lambda id: http(port, f"/ports/{id}")[1]["id"], "abc" * 20)
+            assert "".join(answers) == "abc" * 20
+        os.kill(idle, signal.SIGCONT)
+    assert (calls("ok"), calls("remote_error"), calls("unroutable")) == (121, 1, 1)
+    assert len(reply_queues()) == 2
+    assert metric(Scrape(port), "build_info") == 1
+
+    with amqp_link.outage():
+        wait_until(lambda: metric(Scrape(port), "connected") == 0)
+        wait_until(lambda: gunicorn.stderr.count("lost the connection") == 3)
+        # It dies disconnected, and must not keep the gauge down, nor take its counts along.
+        victim = workers()[0]
+        os.kill(victim, signal.SIGKILL)
+        wait_until(lambda: len(workers()) == 3)
+    wait_until(lambda: metric(Scrape(port), "reconnects_total") == 2)
+    wait_until(lambda: metric(Scrape(port), "connected") == 1)
+    assert not list(shared.glob(f"gauge_*_{victim}.db"))
+    assert calls("ok") == 121
+
+    gunicorn.terminate()
+    assert gunicorn.wait(60) == 0
+    assert "Traceback" not in gunicorn.stderr
+    assert len(reply_queues()) == 1  # the killed worker's, which expires
