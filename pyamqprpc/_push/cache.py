@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -32,8 +32,7 @@ class Flight:
     is_retry: bool
     live: set[str]  # those not unsubscribed since
     void: bool = False  # there was a loss after it began, so it proves nothing
-    seen: dict[str, int] = field(default_factory=dict)  # the highest revision of events meanwhile
-    applied: set[str] = field(default_factory=set)  # ids that such events updated
+    overtaken: set[str] = field(default_factory=set)  # an update meanwhile gave the cached value
 
 
 class Cache:
@@ -41,8 +40,9 @@ class Cache:
 
     An id is bound, then fetched, then fetched once more. Fetches run one at a time, so an answer
     is never older than the one before, nor than an event that arrived before it was asked for.
-    Only an update with a higher revision can be ordered against a cached value; any other event
-    puts its id in doubt, for the source to settle.
+    Only an update can be ordered against a cached value; any other event puts its id in doubt, for
+    the source to settle. What is older than the cached value is dropped, but the id is checked a
+    moment later, in case it is the source that has gone back.
 
     With ``everything``, the one subscription is to ``EVERYTHING``, whose fetch lists the ids.
     """
@@ -68,7 +68,7 @@ class Cache:
         self._second: Ids = OrderedDict()
         self._retry: Ids = OrderedDict()
         self._queues = (self._doubts, self._first, self._sweep, self._second, self._retry)
-        self._ripening: deque[tuple[float, list[str]]] = deque()  # for their second fetch
+        self._ripening: OrderedDict[str, float] = OrderedDict()  # when each joins ``_second``
         self._sweep_at = self._retry_at = self._rest_until = 0.0
         self._backoff = MIN_BACKOFF
         self._retry_chunk = CHUNK
@@ -101,8 +101,12 @@ class Cache:
 
     def stale_since(self) -> float:
         """From when the cache counts as out of sync, which may be in the future, or never."""
-        stale = next(iter(self._stale.values()), math.inf)
-        return min(stale, next(iter(self._doubted.values()), math.inf) + DOUBT_GRACE)
+        return min(_earliest(self._stale), _earliest(self._doubted) + DOUBT_GRACE)
+
+    @property
+    def swept(self) -> bool:
+        """Whether all that is left of a resync or an audit is ids whose fetch has failed."""
+        return self.unverified <= self._retry.keys()
 
     def resync(self, now: float, *, rebind: bool) -> None:
         """Events may have been lost. Without ``rebind`` the bindings are known to be intact."""
@@ -136,11 +140,12 @@ class Cache:
 
     def bound(self, now: float) -> None:
         """The broker has bound what ``take_unbound`` last gave."""
-        ids, self._binding = list(self._binding), set()
-        for id in ids:
+        for id in self._binding:
             known = self.listed if id == EVERYTHING else self.entries[id].known
             (self._sweep if known else self._first)[id] = None
-        self._ripening.append((now + SECOND_FETCH_AFTER, ids))
+            self._ripening.pop(id, None)
+            self._recheck(id, now)
+        self._binding.clear()
 
     def event(self, id: str, value: Value | None, now: float) -> bool:
         """Take an update, or with ``None`` any other event. Returns false for an old revision."""
@@ -152,19 +157,20 @@ class Cache:
             self._doubt(id, now)
             return True
         newer = value.revision > entry.value.revision
-        if self.flight and id in self.flight.live:
-            self.flight.seen[id] = max(value.revision, self.flight.seen.get(id, value.revision))
-            if newer:
-                self.flight.applied.add(id)
         if newer:
             self._store(id, entry, value)
+        elif not same(value, entry.value):
+            self._recheck(id, now)
+            return False
+        if self.flight and id in self.flight.live:
+            self.flight.overtaken.add(id)
         return newer
 
     def next_fetch(self, now: float) -> Flight | None:
-        while self._ripening and self._ripening[0][0] <= now:
-            for id in self._ripening.popleft()[1]:
-                if (id in self.entries or self.follows(id)) and id not in self._sweep:
-                    self._enqueue(id, self._second)
+        while _earliest(self._ripening) <= now:
+            id = self._ripening.popitem(last=False)[0]
+            if id not in self._sweep:
+                self._enqueue(id, self._second)
         if self.flight or now < self._rest_until:
             return None
         sweep = self._sweep if now >= self._sweep_at else ()
@@ -193,7 +199,7 @@ class Cache:
     def due(self, now: float) -> float:
         """When ``next_fetch``, having given nothing at ``now``, may have something."""
         times = (
-            self._ripening[0][0] if self._ripening else 0,
+            _earliest(self._ripening),
             self._sweep_at if self._sweep else 0,
             self._retry_at if self._retry else 0,
             self._rest_until,
@@ -202,27 +208,23 @@ class Cache:
 
     def fetched(self, values: Mapping[str, Value], now: float) -> None:
         """The source has answered. An id that it left out does not exist."""
-        flight, recheck = self._land(), []
+        flight = self._land()
         for id in flight.ids:
             if id not in flight.live:
                 continue
             entry, value = self.entries[id], values.get(id)
-            if id not in flight.applied or (value and value.revision >= entry.value.revision):  # type: ignore[union-attr]
-                unexplained = id not in self._stale and id not in self._doubted
-                if self._store(id, entry, value) and unexplained and id in self.unverified:
-                    self.repaired.add(id)
-                if id in flight.seen and (value is None or value.revision < flight.seen[id]):
-                    self._doubt(id, now)  # an event was dropped against a value that was wrong
-            elif value is None:
+            update = entry.value if id in flight.overtaken else None
+            if update and value is None:
                 self._doubt(id, now)  # deleted before the update, or after it?
-            else:
-                recheck.append(id)  # the update is newer, unless the source has been rolled back
+            elif update and value and value.revision <= update.revision:
+                if not same(value, update):
+                    self._recheck(id, now)
+            elif self._store(id, entry, value) and self._is_audited(id):
+                self.repaired.add(id)
             if not flight.void:
                 self._verify(id, now)
                 if self.everything and entry.value is None and id not in self._doubts:
                     self._forget(id)
-        if recheck:
-            self._ripening.append((now + SECOND_FETCH_AFTER, recheck))
 
     def fetched_ids(self, ids: Iterable[str], now: float) -> None:
         """The source has listed its ids. A cached id that it left out is fetched, to be sure."""
@@ -273,6 +275,14 @@ class Cache:
         self._doubted.setdefault(id, now)
         self._enqueue(id, self._doubts)
 
+    def _recheck(self, id: str, now: float) -> None:
+        self._ripening.setdefault(id, now + SECOND_FETCH_AFTER)
+
+    def _is_audited(self, id: str) -> bool:
+        """Whether an audit is our only reason to think that its value may be wrong."""
+        explained = id in self._stale or EVERYTHING in self._stale or id in self._doubted
+        return id in self.unverified and not explained
+
     def _verify(self, id: str, now: float) -> None:
         self._stale.pop(id, None)
         self._doubted.pop(id, None)
@@ -295,9 +305,13 @@ class Cache:
     def _forget(self, id: str) -> None:
         del self.entries[id]
         self._dequeue(id)
-        for ids in (self._stale, self._doubted, self._unbound):
+        for ids in (self._stale, self._doubted, self._unbound, self._ripening):
             ids.pop(id, None)
         for marks in (self._binding, self.unverified):
             marks.discard(id)
         if self.flight:
             self.flight.live.discard(id)
+
+
+def _earliest(times: OrderedDict[str, float]) -> float:
+    return next(iter(times.values()), math.inf)

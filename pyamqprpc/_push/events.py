@@ -69,6 +69,11 @@ class Route:
         return Exchange(f"{self.bus_exchange}_resources", "topic", durable=True)
 
     @property
+    def seal(self) -> Exchange:
+        """Bound to the exchange and auto-delete, so it is gone once the bindings have been lost."""
+        return Exchange(f"{self.exchange.name}:intact", "fanout", durable=True, auto_delete=True)
+
+    @property
     def headers(self) -> Headers:
         """A direct exchange has no wildcard, so each event gets a second key for the whole type."""
         return (("CC", (EVERYTHING,)),) if self.routing == "direct" else ()

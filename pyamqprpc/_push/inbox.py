@@ -91,6 +91,7 @@ class Feed:
         self._syncers: list[Syncer] = []
         self._dropped: OrderedDict[str, None] = OrderedDict()  # by some watch; maybe not by all
         self._channel: Channel | None = None
+        self._retired: Promise[None] | None = None  # the last channel's requests have all run
         self._cause = ""  # of the loss that the watches are yet to recover from
         self._generation = 0  # of the connection on which it was last up
         self._lag = self._link.metrics.event_lag.labels(route.type)
@@ -142,28 +143,37 @@ class Feed:
 
     async def _keep(self, connection: Connection) -> None:
         route = self._route
+        if self._retired:
+            await self._retired  # or one of its unbinds could undo a bind on the next
         queue = await self._inbox.queue
-        await exchange.declare(self._link, connection, route)
+        await exchange.for_watching(self._link, connection, route)
         with connection.channel() as channel:
+            self._retired = channel.closed
             await channel.bind(queue, NOTICES, route.resync_key, route.rebind_key)
             # Check now that we may bind to it, so that `watch` can say if not.
             channel.bind(queue, route.exchange.name, queue)
             await channel.unbind(queue, route.exchange.name, queue)
-            cause = self._cause if self._generation == self._link.generation else "reconnect"
-            self._channel, self._cause = channel, "exchange_lost"
-            self._generation = self._link.generation
             try:
-                self._keeper.up()
-                for syncer in self._syncers:
-                    syncer.on_up(cause)
+                self._on_up(channel)
                 while True:
                     bound = await self._bind_some(channel, queue)
                     if not await self._unbind_some(channel, queue) and not bound:
                         await channel.wait()
             finally:
-                self._channel = None
-                for syncer in self._syncers:
-                    syncer.on_down()
+                self._on_down()
+
+    def _on_up(self, channel: Channel) -> None:
+        cause = self._cause if self._generation == self._link.generation else "reconnect"
+        self._channel, self._cause = channel, "exchange_lost"
+        self._generation = self._link.generation
+        self._keeper.up()
+        for syncer in self._syncers:
+            syncer.on_up(cause)
+
+    def _on_down(self) -> None:
+        self._channel = None
+        for syncer in self._syncers:
+            syncer.on_down()
 
     async def _bind_some(self, channel: Channel, queue: str) -> bool:
         route, busy = self._route, False

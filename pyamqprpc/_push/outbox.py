@@ -16,6 +16,7 @@ from .will import RESYNC, Will
 _log = logging.getLogger(__name__)
 
 MAX_BYTES = 32 * 2**20
+NOTICE_RETRY = 5.0
 EVENT_BYTES = 400  # what a waiting event costs besides its body
 
 
@@ -74,7 +75,7 @@ class Outbox:
             done.set()
 
     async def _prepare(self, connection: Connection) -> None:
-        if await exchange.declare(self.link, connection, self._route):
+        if await exchange.for_publishing(self.link, connection, self._route):
             await self.will.bind()
 
     def _overflow(self) -> None:
@@ -114,10 +115,11 @@ class Outbox:
 
     def _on_noticed(self, fate: Fate) -> None:
         assert self._noticing
-        if fate is Fate.FORBIDDEN:
+        refused = fate in (Fate.FORBIDDEN, Fate.NACKED)
+        if refused:
             self._owed = min(self._noticing, self._owed or self._noticing)
         self._noticing = None
-        self._retry.set_in(5 if fate is Fate.FORBIDDEN else 0)
+        self._retry.set_in(NOTICE_RETRY if refused else 0)
         self._wake_flushers()
 
     def _wake_flushers(self) -> None:

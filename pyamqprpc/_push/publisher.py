@@ -89,6 +89,7 @@ class Publisher:
             if len(body) > outbox.link.settings.max_message_bytes:
                 body = events.encode(route.type, id, "changed", time.time())
             outbox.link.soon(outbox.add, route.key(id).encode(), body)
+        outbox.link.pace()
 
     def _open(self) -> Outbox:
         """Call it with the lock."""

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from .. import _json
-from .._errors import Closed, ConfigError
+from .._errors import Closed, ConfigError, EncodeError
 from .._rpc.client import Client
 from .._rpc.dispatch import rpc
 from .resource import Fetch, ListIds, Resource, Value, as_id, freeze
@@ -113,7 +113,12 @@ class RemoteSource:
         most = len(ids)
         while ids:
             batch = ids[: max(1, _fitting(map(json.dumps, ids[:most]), self._limit - OVERHEAD))]
-            answer = self._call("fetch", ids=batch)
+            try:
+                answer = self._call("fetch", ids=batch)
+            except EncodeError:  # the publisher's limit is lower than ours
+                if most := len(batch) // 2:
+                    continue
+                raise
             answered, rows = answer["answered"], answer["resources"]
             if not 0 <= answered <= len(batch) or not isinstance(rows, list):
                 raise ValueError(f"the publisher's answer makes no sense: {answer!r:.200}")
@@ -128,6 +133,8 @@ class RemoteSource:
             answer = self._call("list_ids", after=after)
             yield from _items("list_ids", answer["ids"])  # type: ignore[misc]
             if more := answer["more"]:
+                if answer["ids"][-1] <= after:
+                    raise ValueError(f"the publisher's listing does not get past {after!r:.80}")
                 after = answer["ids"][-1]
 
     def close(self) -> None:

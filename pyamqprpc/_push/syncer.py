@@ -81,6 +81,7 @@ class Syncer:
         self._stopped = True
         for alarm in (self._pumping, self._overdue, self._auditing, self._judging):
             alarm.cancel()
+            alarm.ring = lambda: None  # the clock keeps it until its time, but need not keep us
         self.pool.stop()
         self._link.metrics.forget(self)
         with self._progress:
@@ -167,6 +168,8 @@ class Syncer:
             flight = cache.next_fetch(now)
             self._pumping.set(cache.due(now))
             passed = self._pass_began and not cache.unverified and not self.down_since
+            if cache.repaired and cache.swept:
+                self._judging.set_in(SECOND_FETCH_AFTER)  # an event may yet explain them
         if passed:
             self._end_pass(now)
         if flight and self.pool.unfinished >= FETCH_THREADS:
@@ -234,7 +237,6 @@ class Syncer:
         assert self._pass_began
         self._link.metrics.resync_duration.labels(self.route.type).observe(now - self._pass_began)
         self._pass_began, self._verified_at = None, time.time()
-        self._judging.set_in(SECOND_FETCH_AFTER)  # an event may yet explain what an audit found
 
     def _schedule_audit(self) -> None:
         if self._audit_every:

@@ -72,6 +72,7 @@ class Watch:
             if not self._cache.everything:
                 self._cache.subscribe(checked, time.monotonic())
                 self._link.soon(self._syncer.on_subscribed)
+        self._link.pace()
 
     def unsubscribe(self, *ids: Id) -> None:
         """Undo one subscribe of each id. After its last, ``on_change`` hears no more of it."""
@@ -83,6 +84,7 @@ class Watch:
                     self._notifier.forget(id)
             self._progress.notify_all()
             self._link.soon(self._syncer.on_unsubscribed, gone)
+        self._link.pace()
 
     def get(self, id: Id, timeout: float = 60) -> Resource | None:
         """The cached resource, as a copy. ``None`` always means that it does not exist.
@@ -133,6 +135,7 @@ class Watch:
         with self._open():
             self._cache.resync(time.monotonic(), rebind=True)
             self._link.soon(self._syncer.resync_begun, "manual")
+        self._link.pace()
 
     def close(self, timeout: float = 30) -> None:
         """Drop every subscription, and wait for an ``on_change`` that is running."""

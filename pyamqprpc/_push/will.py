@@ -1,5 +1,6 @@
 """A publisher's last will, which makes its watchers resync if it dies."""
 
+import math
 import time
 import uuid
 from collections.abc import Callable
@@ -57,9 +58,13 @@ class Will:
 
     async def dispose(self, connection: Connection, clean: bool) -> None:
         """Deleting its queue revokes the will, so after an unclean close say the same first."""
+        unprobed = self._sent or self._renew_at <= self._sent_at + RENEW_BUSY
+        self._renew_at = math.inf  # with its queue gone, a will would come back
         try:
             if not clean:
                 await self._link.notify(self._route.resync_key, RESYNC)
+            if unprobed:  # the last events may have met an exchange without its bindings
+                await exchange.for_publishing(self._link, connection, self._route)
             if self._channel:
                 await self._channel.delete_queue(self._queue)
             elif self._queue:
@@ -76,7 +81,7 @@ class Will:
             "x-dead-letter-exchange": NOTICES,
             "x-dead-letter-routing-key": self._route.resync_key,
         }
-        await exchange.declare(self._link, connection, self._route)
+        await exchange.for_publishing(self._link, connection, self._route)
         with connection.channel() as channel:
             self._channel, self._renew_at = channel, 0
             try:
@@ -98,7 +103,7 @@ class Will:
             if fate is Fate.FORBIDDEN:
                 raise Refused(ACCESS_REFUSED, reason)
             if fate is Fate.RETURNED:
-                await exchange.declare(self._link, connection, self._route, lost=True)
+                await exchange.for_publishing(self._link, connection, self._route, lost=True)
                 await self.bind()
             if fate is not Fate.CONFIRMED:
                 self._renew_at = self._sent_at + RENEW_BUSY / 10
