@@ -1,0 +1,89 @@
+"""What `on_change` is told, and what it may do."""
+
+import itertools
+import queue
+import threading
+
+import pytest
+
+from pyamqprpc import Change, Closed, rpc
+from tests.kit import wait_until
+
+
+def test_a_slow_handler_runs_alone_and_skips_to_the_newest_state(scene):
+    first = dict(scene.source.rows)
+    release, changes = threading.Event(), []
+    watch = scene.watch("a", on_change=lambda change: (changes.append(change), release.wait(30)))
+    wait_until(lambda: changes)
+    watch.subscribe("b", "c")
+    assert watch.wait_synced()
+    for _, id in itertools.product(range(300), "abc"):
+        scene.update(id)
+    rows = scene.source.rows
+    wait_until(lambda: watch.snapshot() == rows)
+    assert len(changes) == 1
+    assert scene.metric("watch_queue_depth") == 3
+    watch.unsubscribe("c")
+    release.set()
+    wait_until(lambda: len(changes) == 3)
+    watch.close()
+    assert changes == [
+        Change("a", None, first["a"]),
+        Change("b", None, rows["b"]),
+        Change("a", first["a"], rows["a"]),
+    ]
+
+
+@pytest.mark.parametrize("error", [OSError, SystemExit])
+def test_an_id_whose_handler_raises_is_retried_while_the_others_go_on(scene, caplog, error):
+    mended, handled = threading.Event(), []
+
+    def on_change(change):
+        if change.id == "a" and not mended.is_set():
+            raise error("the firewall is busy")
+        handled.append(change)
+
+    scene.watch(on_change=on_change)
+    scene.update("a")
+    new_b = scene.update("b")
+    wait_until(lambda: handled and handled[-1].new == new_b)
+    wait_until(lambda: scene.metric("watch_handler_errors_total") >= 3)
+    mended.set()
+    wait_until(lambda: handled[-1] == Change("a", None, scene.source.rows["a"]))
+    assert "on_change raised for 'a'" in caplog.text
+
+
+@pytest.mark.parametrize("closing", ["watch", "bus"])
+def test_a_handler_may_call_subscribe_get_and_close(scene, closing):
+    class Names:
+        @rpc
+        def after(self, id):
+            return chr(ord(id) + 1)
+
+    def on_change(change):
+        next_id = scene.agent.client("names").call("after", id=change.id)
+        watch.subscribe(next_id)
+        got = watch.get(next_id), watch.wait_synced()
+        (watch if closing == "watch" else scene.agent).close(timeout=200)
+        results.put(got)
+
+    scene.connect().serve("names", Names())
+    results = queue.Queue()
+    watch = scene.watch("", on_change=on_change)
+    watch.subscribe("a")
+    assert results.get(timeout=30) == (scene.source.rows["b"], True)
+    with pytest.raises(Closed):
+        watch.get("a")
+
+
+def test_close_waits_for_a_running_handler_but_only_until_its_timeout(scene):
+    release, steps = threading.Event(), []
+    watch = scene.watch(
+        on_change=lambda change: (steps.append("in"), release.wait(30), steps.append("out"))
+    )
+    wait_until(lambda: steps)
+    watch.close(timeout=0.1)
+    assert steps == ["in"]
+    threading.Timer(0.1, release.set).start()
+    watch.close()
+    assert steps == ["in", "out"]

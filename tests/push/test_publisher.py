@@ -1,0 +1,129 @@
+"""What a publisher sends, refuses and holds back."""
+
+import json
+import time
+from datetime import date
+
+import pytest
+
+from pyamqprpc import Closed, ConfigError, EncodeError, Resource
+from tests.kit import wait_until
+
+
+def test_each_change_is_one_message_in_the_documented_format(routed, admin):
+    publisher = routed.connect(max_message_bytes=1024).publisher("groups")
+    key, every = {
+        "direct": ("a.b", ""),
+        "topic": ("pyamqprpc.groups.a%2Eb", "pyamqprpc.groups.*"),
+    }[routed.routing]
+    for queue, keys in {"one": [key], "all": [every], "both": [key, every]}.items():
+        admin.declare_queue(queue)
+        for each in keys:
+            admin.bind(queue, routed.exchange, each)
+    publisher.update(Resource("a.b", 7, {"x": None}))
+    publisher.delete("a.b")
+    publisher.changed("a.b")
+    publisher.update(Resource("a.b", 8, "x" * 1024))
+    assert publisher.flush()
+    assert [admin.depth(queue) for queue in ("one", "all", "both")] == [4, 4, 4]
+    subject = {"type": "groups", "id": "a.b", "time": pytest.approx(time.time(), abs=200)}
+    assert [json.loads(admin.get("one").body) for _ in range(4)] == [
+        {**subject, "kind": "update", "revision": 7, "data": {"x": None}},
+        {**subject, "kind": "delete"},
+        {**subject, "kind": "changed"},
+        {**subject, "kind": "changed"},
+    ]
+
+
+def test_publishing_declares_nothing(routed, amqp_broker, admin):
+    """The broker traces its own handling of each AMQP method, and counts the declares."""
+    publisher = routed.publisher
+    function = "{rabbit_channel, handle_method, 6}"  # takes declares, binds and deletes only
+
+    def count():
+        return amqp_broker.eval(f"element(2, erlang:trace_info({function}, call_count))")
+
+    amqp_broker.eval(f"erlang:trace_pattern({function}, true, [call_count])")
+    try:
+        for n in range(500):
+            publisher.update(Resource(n, 1, None))
+        assert publisher.flush()
+        assert count() == 0
+        admin.declare_exchange("seen")
+        assert count() == 1
+    finally:
+        amqp_broker.eval(f"erlang:trace_pattern({function}, false, [call_count])")
+
+
+def test_what_an_outage_lost_or_held_back_is_sent_after_it_in_order(scene, admin):
+    publisher = scene.agent.publisher("groups")
+    admin.declare_queue("all")
+    admin.bind("all", scene.exchange, "")
+    publisher.changed(1)
+    assert publisher.flush()
+    scene.link.silence()
+    publisher.changed(2)
+    assert not publisher.flush(0.1)
+    with scene.link.outage():
+        wait_until(lambda: not scene.agent.connected)
+        publisher.delete(3)
+        publisher.update(Resource(4, 1, None))
+        assert not publisher.flush(0.1)
+    assert publisher.flush()
+    assert [json.loads(admin.get("all").body)["id"] for _ in range(4)] == list("1234")
+    assert scene.metric("publishes_total", kind="event", outcome="confirmed") == 4
+
+
+def test_a_memory_alarm_delays_events_but_not_the_publisher(scene, amqp_broker):
+    watch = scene.watch()
+    with amqp_broker.memory_alarm():
+        for _ in range(200):
+            last = scene.update("a", "x" * 50_000)
+        assert not scene.publisher.flush(0.1)
+    assert scene.publisher.flush()
+    wait_until(lambda: watch.get("a") == last)
+
+
+def test_bad_ids_revisions_and_data_are_refused_with_the_reason(routed):
+    publisher = routed.publisher
+    for publish in (publisher.delete, publisher.changed, lambda id: routed.update(id)):
+        for id, why in [
+            ("", "must not be empty"),
+            ("x" * 256, "the limit is 255"),
+            ("\ud800", "not valid Unicode"),
+            (None, "must be text"),
+            (True, "must be text"),
+            (b"a", "must be text"),
+        ]:
+            with pytest.raises(EncodeError, match=why):
+                publish(id)
+    for revision in ("1", 1.0, None, True):
+        with pytest.raises(EncodeError, match="revision of 'a' must be an int"):
+            Resource("a", revision, None)
+    with pytest.raises(EncodeError, match=r"data of 'a'\['at'\] is of type date"):
+        publisher.update(Resource("a", 1, {"at": date.min}))
+    with pytest.raises(EncodeError, match="needs a Resource"):
+        publisher.update({"id": "a"})
+    publisher.changed("x" * (255 if routed.routing == "direct" else 238))
+    assert publisher.flush()
+
+
+def test_a_publisher_that_may_not_publish_is_told_at_once(scene, admin):
+    with pytest.raises(ConfigError, match="pyamqprpc.groups"):
+        scene.connect(admin.add_user(write=r"^(will_|amq\.)")).publisher("groups")
+
+
+def test_a_closed_publisher_refuses_events_and_leaves_no_channel(scene, admin):
+    def cycle():
+        with scene.agent.publisher("groups") as publisher:
+            publisher.changed("a")
+        return publisher
+
+    cycle()
+    channels = len(admin.channels())
+    for _ in range(5):
+        publisher = cycle()
+    wait_until(lambda: len(admin.channels()) <= channels)
+    publisher.close()
+    with pytest.raises(Closed):
+        publisher.changed("a")

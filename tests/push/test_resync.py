@@ -1,0 +1,317 @@
+"""Each way to lose events, and the resync that follows it. Each begins after the second fetch."""
+
+import threading
+
+import pytest
+from prometheus_client import CollectorRegistry
+
+from pyamqprpc import Change, Resource
+from pyamqprpc._push import outbox, syncer, will
+from pyamqprpc.testing import Proxy
+from tests.kit import metric, wait_until
+
+from .scene import settle
+
+both_modes = pytest.mark.parametrize("everything", [False, True], ids=["subscribed", "everything"])
+
+PUBLISHER = """
+import sys, pyamqprpc
+
+bus = pyamqprpc.connect(routing=sys.argv[1], heartbeat=1)
+publisher = bus.publisher("groups")
+print("ready")
+exec(input())
+"""
+
+
+@both_modes
+def test_a_reconnect(routed, everything):
+    watch = routed.watch(everything=everything)
+    last_known = watch.get("a")
+    with routed.link.outage():
+        wait_until(lambda: not watch.synced)
+        missed = routed.change_silently()
+        assert watch.get("a") == last_known
+        assert not watch.wait_synced(0)
+        assert routed.metric("cache_stale_seconds") > 0
+    assert watch.wait_synced()
+    assert watch.snapshot() == routed.source.rows
+    routed.expect(watch, missed)
+    routed.expect_push(watch)
+    assert routed.resyncs() == {"reconnect": 1}
+    assert routed.metric("resync_duration_seconds_count") == 1
+    assert routed.metric("cache_repairs_total") == routed.metric("cache_stale_seconds") == 0
+
+
+def test_a_reconnect_while_the_broker_still_holds_the_old_queue(scene):
+    watch = scene.watch()
+    missed = scene.change_silently()
+    scene.link.drop_client_side()
+    scene.expect(watch, missed)
+    scene.expect_push(watch)
+
+
+def test_a_broker_restart(scene, own_broker, amqp_connect):
+    by_topic = amqp_connect(routing="topic", exchange="other")
+    publishers = [scene.publisher, by_topic.publisher("groups")]
+    watch = scene.watch()
+    other = by_topic.watch("groups", everything=True, **scene.source.functions)
+    settle(other)
+    missed = scene.change_silently()
+    own_broker.restart()
+    scene.expect(watch, missed)
+    wait_until(lambda: other.snapshot() == scene.source.rows)
+    settle(other)
+    pushed = scene.source.put("c")
+    for publisher in publishers:
+        publisher.update(pushed)
+    wait_until(lambda: watch.get("c") == other.get("c") == pushed)
+
+
+def test_a_deleted_event_queue(routed, admin):
+    watch = routed.watch()
+    missed = routed.change_silently()
+    admin.delete_queue(*[q["name"] for q in admin.queues() if q["name"].startswith("events_")])
+    routed.expect(watch, missed)
+    routed.expect_push(watch)
+    assert routed.resyncs() == {"queue_lost": 1}
+
+
+@pytest.mark.parametrize("finder", ["publisher", "subscriber", "new watch", "new publisher"])
+def test_a_deleted_exchange_whoever_finds_it_missing(routed, admin, finder):
+    watch = routed.watch()
+    other = routed.connect().watch("groups")
+    admin.delete_exchange(routed.exchange)
+    missed = routed.change_silently()
+    if finder == "publisher":
+        routed.publisher.changed("unwatched")
+    elif finder == "subscriber":
+        other.subscribe("unwatched")
+    elif finder == "new watch":
+        routed.connect().watch("groups")
+    else:
+        routed.connect().publisher("groups")
+    routed.expect(watch, missed)
+    assert set(routed.resyncs()) == {"exchange_lost"}
+    assert set(routed.bound_ids(admin)) >= set("abcd")
+
+
+def test_a_deleted_topic_exchange_is_news_for_every_type(scene, admin):
+    scene.connect.keywords["routing"] = "topic"
+    watch = scene.watch()
+    ports = scene.connect().publisher("ports")
+    admin.delete_exchange("pyamqprpc_resources")
+    missed = scene.change_silently()
+    ports.changed("x")
+    scene.expect(watch, missed)
+
+
+@pytest.mark.parametrize("then", ["it publishes", "it publishes and closes", "another starts"])
+def test_an_exchange_deleted_and_made_again_by_hand(routed, admin, then, monkeypatch):
+    monkeypatch.setattr(will, "RENEW_BUSY", 0.1 if then == "it publishes" else 300)
+    publisher = routed.connect().publisher("groups")
+    watch = routed.watch(served=False)
+    admin.delete_exchange(routed.exchange)
+    admin.declare_exchange(routed.exchange, routed.routing, durable=True)
+    missed = routed.change_silently()
+    if "publishes" in then:
+        publisher.changed("a")
+    if then != "it publishes":
+        publisher.close()
+    if then == "another starts":
+        routed.connect().publisher("groups")
+    routed.expect(watch, missed)
+    assert routed.resyncs() == {"exchange_lost": 1}
+    routed.expect_push(watch, routed.connect().publisher("groups"))
+
+
+@both_modes
+def test_a_publisher_killed_between_commit_and_publish(routed, spawn, everything):
+    child = spawn(PUBLISHER, routed.routing)
+    child.expect("ready")
+    watch = routed.watch(everything=everything)
+    missed = routed.change_silently()
+    child.kill()
+    routed.expect(watch, missed)
+    assert routed.resyncs() == {"publisher_lost": 1}
+
+
+@pytest.mark.parametrize(
+    "last_words",
+    [
+        "1 / 0",
+        "with bus: 1 / 0",
+        "with publisher: raise SystemExit",
+        r"exec('try: 1 / 0\nfinally: bus.close()')",
+        "import os, signal; os.kill(os.getpid(), signal.SIGSTOP)",
+    ],
+)
+def test_a_publisher_that_ends_uncleanly(scene, spawn, last_words):
+    child = spawn(PUBLISHER, "direct")
+    child.expect("ready")
+    watch = scene.watch()
+    missed = scene.change_silently()
+    child.send(last_words)
+    scene.expect(watch, missed)
+    assert scene.resyncs() == {"publisher_lost": 1}
+
+
+def test_a_will_is_still_in_force_after_renewals_and_a_reconnect(
+    scene, amqp_url, admin, monkeypatch
+):
+    monkeypatch.setattr(will, "RENEW_IDLE", 0.02)
+    with Proxy(amqp_url) as link:
+        bus = scene.connect(link.url)
+        publisher = bus.publisher("groups")
+        watch = scene.watch(served=False)
+        link.cut()
+        wait_until(lambda: link.accepted == 2 and bus.connected and scene.resyncs())
+        assert publisher.flush()
+        wait_until(lambda: publisher._outbox.will._held > 3)
+        settle(watch)
+        assert scene.resyncs() == {"publisher_lost": 1}
+        missed = scene.change_silently()
+        with link.outage():
+            scene.expect(watch, missed)
+        bus.close()
+
+
+def test_publishers_that_start_and_close_cleanly_cause_none(routed, admin):
+    watch = routed.watch(served=False)
+    for close in ("publisher", "bus"):
+        bus = routed.connect()
+        publisher = bus.publisher("groups")
+        change = Change("a", watch.get("a"), routed.update("a", close, publisher))
+        (bus if close == "bus" else publisher).close()
+        routed.expect(watch, [change])
+    assert not [q for q in admin.queues() if q["name"].startswith("will_")]
+    routed.expect_push(watch)
+    assert routed.resyncs() == {}
+
+
+def test_a_close_that_cannot_flush(scene, amqp_broker):
+    registry = CollectorRegistry()
+    publisher = scene.connect(registry=registry).publisher("groups")
+    watch = scene.watch(served=False)
+    with amqp_broker.memory_alarm():
+        publisher.changed("unwatched")
+        wait_until(lambda: metric(registry, "broker_blocked"))
+        missed = scene.change_silently()
+        publisher.changed("a")
+        publisher.close(timeout=0.2)
+    scene.expect(watch, missed)
+    assert set(scene.resyncs()) == {"publisher_lost"}
+
+
+def test_an_outbox_that_overflows(routed, amqp_url, monkeypatch):
+    """The will has been and gone by then, so only the notice can bring the news."""
+    monkeypatch.setattr(outbox, "MAX_BYTES", 10_000)
+    registry = CollectorRegistry()
+    with Proxy(amqp_url) as link, routed.connect(link.url, registry=registry) as bus:
+        publisher = bus.publisher("groups")
+        watch = routed.watch(served=False)
+        with link.outage():
+            wait_until(routed.resyncs)
+            settle(watch)
+            missed = routed.change_silently()
+            for id in [*"abd", *range(1000)]:
+                publisher.changed(id)
+            assert not publisher.flush(0.2)
+            wait_until(lambda: metric(registry, "publishes_total", outcome="not_sent") > 950)
+        assert publisher.flush()
+        routed.expect(watch, missed)
+    assert set(routed.resyncs()) == {"publisher_lost"}
+    assert metric(registry, "publishes_total", kind="event") == 1003
+
+
+def test_an_event_and_then_a_notice_that_the_broker_refuses(scene, admin, monkeypatch):
+    monkeypatch.setattr(outbox, "NOTICE_RETRY", 0.05)
+    watch = scene.watch()
+    admin.declare_queue("full", arguments={"x-max-length": 0, "x-overflow": "reject-publish"})
+    admin.bind("full", scene.exchange, "unwatched")
+    admin.bind("full", "amq.direct", "pyamqprpc.resync.pyamqprpc.groups")
+    missed = scene.change_silently()
+    scene.publisher.changed("unwatched")
+    wait_until(lambda: scene.resyncs().get("publisher_lost", 0) > 1)
+    assert not scene.publisher.flush(0)
+    admin.delete_queue("full")
+    assert scene.publisher.flush()
+    scene.expect(watch, missed)
+
+
+@both_modes
+def test_asking_for_one(routed, admin, everything):
+    watch = routed.watch(everything=everything)
+    admin.delete_exchange(routed.exchange)
+    admin.declare_exchange(routed.exchange, routed.routing, durable=True)
+    missed = routed.change_silently()
+    watch.resync()
+    assert watch.wait_synced()
+    assert watch.snapshot() == routed.source.rows
+    routed.expect(watch, missed)
+    assert routed.resyncs() == {"manual": 1}
+    assert len(routed.bound_ids(admin)) == (1 if everything else 4)
+
+
+def test_a_resync_waits_out_its_jitter_unless_asked_for(scene, monkeypatch):
+    watch = scene.watch(served=False)
+    monkeypatch.setattr(syncer, "JITTER", 1e9)
+    asked = len(scene.source.asked)
+    scene.link.cut()
+    wait_until(scene.resyncs)
+    assert not watch.wait_synced(0.5)
+    assert len(scene.source.asked) == asked
+    watch.resync()
+    assert watch.wait_synced()
+
+
+@both_modes
+def test_the_audit_repairs_and_counts_what_nobody_published(routed, everything):
+    watch = routed.watch(everything=everything, audit=0.3)
+    wait_until(lambda: routed.metric("resync_duration_seconds_count"))
+    assert routed.metric("cache_repairs_total") == 0
+    verified = routed.metric("cache_verified_timestamp_seconds")
+    missed = routed.change_silently()
+    wait_until(lambda: routed.metric("cache_repairs_total") >= 3)
+    assert routed.metric("cache_repairs_total") == 3
+    assert sorted(routed.changes, key=lambda change: change.id) == missed
+    assert watch.snapshot() == routed.source.rows
+    assert routed.metric("cache_verified_timestamp_seconds") > verified
+    assert set(routed.resyncs()) == {"audit"}
+
+
+def test_an_audit_that_repairs_binds_again_even_if_one_id_cannot_be_fetched(scene, admin):
+    def fail_on_c(ids):
+        if "c" in ids:
+            raise OSError("a bad row")
+
+    scene.watch(served=False, audit=0.3)
+    scene.source.before_fetch = fail_on_c
+    wait_until(lambda: scene.metric("resync_failures_total"))
+    admin.delete_exchange(scene.exchange)
+    scene.source.put("a", "missed")
+    wait_until(lambda: scene.bound_ids(admin) == list("abcd"))
+    assert scene.metric("cache_repairs_total") == 1
+
+
+def test_an_audit_leaves_the_watch_synced_and_does_not_count_what_an_event_explains(scene):
+    watch = scene.watch(audit=0.3)
+    auditing, go_on = threading.Event(), threading.Event()
+    scene.source.before_fetch = lambda ids: (auditing.set(), go_on.wait(30))
+    assert auditing.wait(30)
+    assert watch.synced
+    scene.publisher.changed(scene.source.put("a").id)
+    wait_until(lambda: scene.metric("event_lag_seconds_count"))
+    go_on.set()
+    audits = scene.resyncs()["audit"]
+    wait_until(lambda: scene.resyncs()["audit"] > audits + 5)
+    assert watch.snapshot() == scene.source.rows
+    assert scene.metric("cache_repairs_total") == 0
+
+
+def test_a_source_restored_from_a_backup_wins_over_higher_revisions(scene):
+    watch = scene.watch()
+    for data in ("restored", "the same revision again"):
+        old, scene.source.rows["c"] = watch.get("c"), Resource("c", 1, data)
+        scene.publisher.update(scene.source.rows["c"])
+        scene.expect(watch, [Change("c", old, scene.source.rows["c"])])

@@ -1,0 +1,159 @@
+"""Agents watch one SQLite source through two publishers while faults strike, with no audit.
+
+After each bout of faults the writing stops, and every cache must come to equal the source.
+"""
+
+import itertools
+import json
+import random
+import statistics
+import tempfile
+import time
+from collections import Counter
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from pyamqprpc.testing import Broker, BrokerError, Proxy
+from tests.kit import Admin, wait_until
+
+from . import faults
+from .faults import Fault, Memory, Process
+from .watch_peers import Database
+
+BOUTS = (1, 4, 15, 30)  # seconds; some are short, since one fault's resync can hide another's loss
+PATIENCE = 90
+CROWDS = 5  # the agents are spread over this many processes, each with a link of its own
+EXCHANGES = {"direct.rows": "direct", "topic_resources": "topic"}
+
+
+def run(seconds, seed):
+    with Broker() as broker, Fleet(Admin(broker, broker.url), seed, agents=50) as fleet:
+        return fleet.soak(seconds)
+
+
+def ask(process, order):
+    process.child.send(order)
+    return process.child.readline(PATIENCE)
+
+
+class Fleet(ExitStack):
+    """The processes, and all that can befall them."""
+
+    def __init__(self, admin, seed, *, agents, crowds=CROWDS, restarts=True):
+        super().__init__()
+        self._admin = admin
+        self._chance = random.Random(seed)
+        self._struck = Counter()
+        self._faults = faults.broker_faults(admin.broker, admin, restarts=restarts)
+        self._faults += self._deletions()
+        with ExitStack() as self._stack:
+            path = Path(self._stack.enter_context(tempfile.TemporaryDirectory())) / "source.db"
+            self.database = Database(path)
+            self.database.create()
+            size = agents // crowds
+            self._crowds = [
+                self._start("agents", path, seed, n * size, size) for n in range(crowds)
+            ]
+            self._publishers = [self._start("publisher", path, seed + n) for n in range(2)]
+            for publisher in self._publishers:
+                self._faults += self._endings(publisher)
+            for crowd in self._crowds:
+                crowd.child.expect("ready", PATIENCE)
+            self.push(self._stack.pop_all())
+
+    def _start(self, *args):
+        link = self._stack.enter_context(Proxy(self._admin.url))
+        command = ["-m", "tests.soak.watch_peers", *args]
+        process = self._stack.enter_context(Process(command, env={"PYAMQPRPC_URL": link.url}))
+        own = faults.link_faults(link)
+        if args[0] == "agents":  # a paused publisher could hold the database's lock
+            own += faults.process_faults(process, mortal=False)
+        self._faults += [fault._replace(weight=fault.weight / 3) for fault in own]
+        return process
+
+    def _deletions(self):
+        admin, chance = self._admin, self._chance
+
+        def exchange(again):
+            name, type = chance.choice(list(EXCHANGES.items()))
+            admin.delete_exchange(name)
+            if again:
+                admin.declare_exchange(name, type, durable=True)
+
+        def queues():
+            names = sorted(q["name"] for q in admin.queues() if q["name"].startswith("events_"))
+            for name in names[::10]:
+                with suppress(BrokerError):  # it has gone by itself
+                    admin.delete_queue(name)
+
+        return [
+            Fault("exchange deleted", 4, admin.broker, lambda: exchange(False)),
+            Fault("exchange deleted and made again", 4, admin.broker, lambda: exchange(True)),
+            Fault("event queues deleted", 3, admin.broker, queues),
+        ]
+
+    def _endings(self, publisher):
+        """It is spared while it has no will in force: only an audit repairs that loss."""
+
+        def ending(name, weight, order):
+            def begin():
+                if ask(publisher, order) == "spared":
+                    self._struck[name] -= 1
+                else:
+                    publisher.restart()
+
+            return Fault(name, weight, publisher, begin)
+
+        return [
+            ending("publisher killed between commit and publish", 5, "die"),
+            ending("publisher closed and started again", 2, "close"),
+        ]
+
+    def _tell_publishers(self, order):
+        for publisher in self._publishers:
+            wait_until(lambda: ask(publisher, order) == "ready", PATIENCE)  # noqa: B023
+
+    def quiet_period(self, patience=PATIENCE):
+        """Stop writing, and return what still differs from the source when patience runs out."""
+        self._tell_publishers("rest")
+        deadline = time.monotonic() + patience
+        for crowd in self._crowds:
+            while differences := json.loads(ask(crowd, "check")):
+                if time.monotonic() > deadline:
+                    return differences
+                time.sleep(0.1)
+        return []
+
+    def soak(self, seconds):
+        memory = Memory("one process of agents", self._crowds[0].child.pid)
+        end, waits = time.monotonic() + seconds, []
+        violations = self.quiet_period()
+        while not violations and (left := end - time.monotonic()) > 0:
+            self._tell_publishers("write")
+            bout = min(self._chance.choice(BOUTS), left)
+            self._struck.update(faults.strike(self._faults, bout, self._chance))
+            began = time.monotonic()
+            violations = self.quiet_period()
+            waits.append(time.monotonic() - began)
+            if not violations:  # a cache that is right but has lost its bindings shows now
+                self._tell_publishers("write")
+                time.sleep(0.5)
+                violations = self.quiet_period()
+            memory.sample()
+        for process in itertools.chain(self._crowds, self._publishers):
+            if "Traceback" in (log := process.stderr):
+                violations.append(f"an internal error:\n{log[log.index('Traceback') :][:2000]}")
+        if waits:
+            self._report(waits, memory)
+            violations += memory.violations()
+        return violations
+
+    def _report(self, waits, memory):
+        faults.table("Faults", +self._struck)
+        [(commits,)] = self.database.query("SELECT sum(revision - 1) FROM rows")
+        print(f"Commits: {commits:,}")
+        print(
+            f"Bouts: {len(waits)}; until every cache was right: "
+            f"median {statistics.median(waits):.1f} s, longest {max(waits):.1f} s"
+        )
+        print(f"Memory of {memory}")
