@@ -24,6 +24,7 @@ class Pool:
         self._threads: list[threading.Thread] = []
         self._finished: list[int] = []  # by each thread
         self._submitted = 0
+        self._inside = threading.local()  # a thread may run before it is in `_threads`
 
     @property
     def unfinished(self) -> int:
@@ -31,7 +32,7 @@ class Pool:
 
     @property
     def is_current(self) -> bool:
-        return threading.current_thread() in self._threads
+        return hasattr(self._inside, "index")
 
     def submit(self, task: Callable[..., None], *args: Any) -> None:
         self._submitted += 1
@@ -62,6 +63,7 @@ class Pool:
                 thread.join(max(0, deadline - time.monotonic()))
 
     def _work(self, index: int) -> None:
+        self._inside.index = index
         while item := self._tasks.get():
             try:
                 item[0](*item[1])

@@ -63,12 +63,13 @@ class Closing:
         link, began = self._link, time.monotonic()
         if link.heard_at < self._gave_up_at:  # one silence is waited out once, not at each step
             return done.is_set()
-        while not link.stopped.is_set():
-            left = min(self._end, max(began, link.heard_at) + PATIENCE) - time.monotonic()
-            if left <= 0:
-                self._gave_up_at = time.monotonic()
+        until = max(self._work_until, (began + self._end) / 2)  # later steps need time too
+        while not done.wait(min(0.02, max(0, until - time.monotonic()))):
+            now = time.monotonic()
+            if now > max(began, link.heard_at) + PATIENCE:
+                self._gave_up_at = now
                 break
-            if done.wait(min(0.05, left)):
+            if now >= until or link.stopped.is_set():
                 break
         return done.is_set()
 

@@ -33,7 +33,7 @@ class Lane:
         self,
         link: "Link",
         exchange: str,
-        prepare: Callable[[Connection], Awaitable[None]] | None = None,
+        prepare: Callable[[Connection], Awaitable[bool | None]] | None = None,
         window: int = WINDOW_MESSAGES,
     ) -> None:
         self._window = window
@@ -99,14 +99,13 @@ class Lane:
 
     async def _open(self, connection: Connection) -> None:
         try:
-            if self._prepare:
-                await self._prepare(connection)
+            if self._prepare and await self._prepare(connection) is False:  # no such exchange
+                self._settle_unsent(Fate.RETURNED, "")
+                return
             channel = connection.channel()
         except Refused as error:
             if error.permanent:
-                unsent, self._unsent = self._unsent, OrderedDict()
-                for message in unsent:
-                    message.settled(Fate.FORBIDDEN, str(error))
+                self._settle_unsent(Fate.FORBIDDEN, str(error))
             else:
                 await connection.clock.sleep(0.25)
             return
@@ -114,6 +113,11 @@ class Lane:
         channel.on_close = self._on_close
         channel.select_confirms()
         self._channel, self._last_tag = channel, 0
+
+    def _settle_unsent(self, fate: Fate, reason: str) -> None:
+        unsent, self._unsent = self._unsent, OrderedDict()
+        for message in unsent:
+            message.settled(fate, reason)
 
     def _on_return(self, key: bytes, body: bytes) -> None:
         """A return has no tag, but comes before its ack, and in the order of publishing."""

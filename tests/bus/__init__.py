@@ -1,0 +1,1 @@
+"""The bus itself: connecting, closing, signals, forks and bounds."""

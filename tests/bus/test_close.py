@@ -1,0 +1,244 @@
+"""Close returns in time, ends every future and leaves nothing behind, whoever calls it."""
+
+import gc
+import queue
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from prometheus_client import CollectorRegistry
+
+import pyamqprpc
+from pyamqprpc import Closed, ConfigError, OutcomeUnknown, Resource, rpc
+from pyamqprpc._amqp.link import Link
+from tests.kit import metric, wait_until
+
+from .helpers import Service, library_threads, queue_names, within
+
+
+def use_everything(bus):
+    bus.serve("own", Service(), server="one")
+    bus.publisher("things", fetch=lambda ids: [Resource(id, 1, {}) for id in ids]).changed("a")
+    watch = bus.watch("things", on_change=lambda change: None)
+    watch.subscribe("a")
+    assert watch.get("a").revision == 1
+    called = threading.Event()
+    bus.client("own").submit("echo").add_done_callback(lambda future: called.set())
+    assert called.wait(30)
+    assert bus.client("own", reply_queue="per-call").call("echo", value=1) == 1
+
+
+@pytest.mark.parametrize("timeout", [30, 0])
+def test_close_leaves_no_thread_connection_or_private_queue(amqp_connect, admin, patient, timeout):
+    before = library_threads()
+    bus = amqp_connect()
+    use_everything(bus)
+    bus.close(timeout)
+    assert not bus.connected
+    wait_until(lambda: library_threads() <= before, 3)
+    wait_until(lambda: not admin.connections())
+    shared = ["own", "own.one", "pyamqprpc.things.fetch"]
+    wait_until(lambda: len(queue_names(admin)) == len(shared), 5)
+    assert queue_names(admin)[:2] == shared[:2]
+
+
+def test_all_is_refused_after_close(amqp_bus):
+    client, publisher = amqp_bus.client("svc"), amqp_bus.publisher("things")
+    watch = amqp_bus.watch("things")
+    for _ in range(2):
+        amqp_bus.close()
+    for use in [
+        lambda: client.call("echo"),
+        lambda: client.submit("echo"),
+        lambda: client.cast("echo"),
+        lambda: publisher.changed("a"),
+        publisher.flush,
+        lambda: watch.subscribe("a"),
+        lambda: amqp_bus.client("svc"),
+        lambda: amqp_bus.serve("svc", Service()),
+        lambda: amqp_bus.publisher("things"),
+        lambda: amqp_bus.watch("things"),
+    ]:
+        with pytest.raises(Closed):
+            use()
+    with within(0):
+        amqp_bus.wait()
+        publisher.close()
+        watch.close()
+
+
+@pytest.mark.parametrize("timeout", [-1, None, "5", float("nan")])
+def test_a_bad_timeout_is_named_and_closes_nothing(amqp_bus, timeout):
+    with pytest.raises(ConfigError, match="timeout"):
+        amqp_bus.close(timeout)
+    assert amqp_bus.connected
+
+
+@pytest.mark.parametrize("timeout", [30, 0])
+def test_close_ends_a_call_in_flight_as_unknown(amqp_bus, service, timeout):
+    future = amqp_bus.client("svc").submit("hold")
+    assert service.entered.wait(30)
+    with within(0):
+        amqp_bus.close(timeout)
+    assert isinstance(future.exception(1), OutcomeUnknown)
+
+
+def test_close_ends_an_unsent_call_as_not_executed(amqp_bus, amqp_link, service):
+    with amqp_link.outage():
+        wait_until(lambda: not amqp_bus.connected)
+        future = amqp_bus.client("svc").submit("echo")
+        with within(1.25):
+            amqp_bus.close()
+    assert isinstance(future.exception(1), Closed)
+
+
+def test_close_sends_what_was_submitted_just_before(amqp_bus, service, patient):
+    for value in range(50):
+        amqp_bus.client("svc").submit("note", value=value)
+    amqp_bus.close()
+    wait_until(lambda: len(service.seen) == 50)
+
+
+def test_each_concurrent_close_returns_only_after_the_drain(amqp_bus, amqp_connect, patient):
+    service = Service()
+    server = amqp_bus.serve("svc", service)
+    future = amqp_connect().client("svc").submit("hold")
+    assert service.entered.wait(30)
+
+    def close(_):
+        amqp_bus.close()
+        return service.release.is_set(), amqp_bus.connected
+
+    with ThreadPoolExecutor(10) as pool:
+        waiter, server_closed = pool.submit(amqp_bus.wait), pool.submit(server.close)
+        threading.Timer(0.3, service.release.set).start()
+        assert set(pool.map(close, range(8))) == {(True, False)}
+        waiter.result(10), server_closed.result(10)
+    assert future.result() == "released"
+
+
+def test_a_stuck_method_does_not_cost_the_tidying_up(
+    amqp_bus, amqp_connect, admin, listener, patient
+):
+    service = Service()
+    amqp_bus.serve("svc", service)
+    publisher = amqp_bus.publisher("things")
+    amqp_bus.client("svc").submit("hold")
+    assert service.entered.wait(30)
+    publisher.changed("a")
+    with within(1):
+        amqp_bus.close(timeout=1)
+    service.release.set()
+    assert listener.events == 1
+    wait_until(lambda: listener.resyncs)  # the method may have been between commit and publish
+    assert not [name for name in queue_names(admin) if name.startswith(("reply_", "will_"))]
+
+
+def test_a_silent_link_is_waited_for_once_however_many_parts(amqp_bus, amqp_link):
+    before = library_threads()
+    for number in range(6):
+        amqp_bus.serve(f"svc{number}", Service())
+        amqp_bus.watch(f"type{number}")
+    amqp_link.silence()
+    with within(1.25):
+        amqp_bus.close()
+    wait_until(lambda: not any(thread.name == "pyamqprpc-io" for thread in library_threads()), 3)
+    assert library_threads() <= before
+
+
+def test_close_waits_through_an_outage_for_events(amqp_bus, amqp_link, listener, patient):
+    publisher = amqp_bus.publisher("things")
+    with ThreadPoolExecutor(1) as pool:
+        with amqp_link.outage():
+            wait_until(lambda: not amqp_bus.connected)
+            publisher.changed("a")
+            closed = pool.submit(amqp_bus.close)
+            with pytest.raises(Closed):
+                wait_until(lambda: publisher.flush(0) and False)
+        closed.result()
+    assert listener.events == 1
+
+
+def test_but_not_past_its_timeout(amqp_bus, amqp_link):
+    publisher = amqp_bus.publisher("things")
+    with amqp_link.outage():
+        publisher.changed("a")
+        with within(0.5):
+            amqp_bus.close(timeout=0.5)
+
+
+def test_close_from_a_method_still_answers_it(amqp_bus, amqp_connect, patient):
+    class Stoppable:
+        @rpc
+        def stop(self):
+            amqp_bus.close()
+            amqp_bus.close()
+            return "bye"
+
+    amqp_bus.serve("svc", Stoppable())
+    with within(0):
+        assert amqp_connect().client("svc", timeout=10).call("stop") == "bye"
+        amqp_bus.wait()
+    assert not amqp_bus.connected
+
+
+@pytest.mark.parametrize("where", ["done-callback", "on_change", "fetch"])
+def test_close_from_a_callback(amqp_connect, service, where):
+    before, closed = library_threads(), queue.Queue()
+    bus = amqp_connect()
+
+    def close(*_):
+        bus.close()
+        bus.close()
+        closed.put(bus.connected)
+        return []
+
+    if where == "done-callback":
+        bus.client("svc").submit("hold").add_done_callback(close)
+        service.release.set()
+    else:
+        options = {"fetch": lambda ids: [Resource("a", 1, {})], where: close}
+        bus.watch("things", **options).subscribe("a")
+    assert closed.get(timeout=10) is False
+    wait_until(lambda: all("svc" in thread.name for thread in library_threads() - before), 5)
+
+
+def test_a_serve_that_close_overtakes_says_so(amqp_bus, amqp_link):
+    with amqp_link.outage(), ThreadPoolExecutor(1) as pool:
+        wait_until(lambda: not amqp_bus.connected)
+        serving = pool.submit(amqp_bus.serve, "svc", Service())
+        wait_until(lambda: amqp_bus._life._parts)
+        amqp_bus.close(timeout=0)
+        assert isinstance(serving.exception(10), Closed)
+
+
+@pytest.mark.parametrize(
+    ("error", "clean"),
+    [(None, True), (SystemExit(0), True), (SystemExit(1), False), (ValueError(), False)],
+    ids=repr,
+)
+def test_watchers_resync_after_a_close_under_an_exception(
+    amqp_bus, admin, listener, patient, error, clean
+):
+    amqp_bus.publisher("things").changed("a")
+    with pytest.raises(BaseException):  # noqa: B017
+        try:
+            if error:
+                raise error
+        finally:
+            amqp_bus.close()
+        raise StopIteration
+    wait_until(lambda: not admin.connections())
+    assert (listener.events, bool(listener.resyncs)) == (1, not clean)
+
+
+def test_a_failed_connect_leaves_nothing(amqp_link):
+    before, registry = library_threads(), CollectorRegistry()
+    gc.collect()
+    links = {id(each) for each in gc.get_objects() if type(each) is Link}
+    with amqp_link.outage(), pytest.raises(pyamqprpc.Unavailable):
+        pyamqprpc.connect(amqp_link.url, connect_timeout=0.1, registry=registry)
+    wait_until(lambda: library_threads() <= before, 3)
+    gc.collect()
+    assert {id(each) for each in gc.get_objects() if type(each) is Link} <= links
+    assert metric(registry, "client_calls_in_flight") == 0

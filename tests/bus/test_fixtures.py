@@ -1,0 +1,16 @@
+"""The page on testing works as written, in a project of its own."""
+
+import re
+import textwrap
+
+from tests.kit.child import ROOT
+
+
+def test_the_examples_for_users_tests(spawn, tmp_path):
+    page = (ROOT / "docs/testing.rst").read_text()
+    blocks = re.findall(r"code-block:: python\n((?:\n|    .*\n)+)", page)
+    conftest, test = map(textwrap.dedent, blocks[:2])
+    (tmp_path / "conftest.py").write_text(conftest)
+    (tmp_path / "test_agent.py").write_text(test)
+    child = spawn(["-m", "pytest", "-q", "-W", "error"], cwd=tmp_path)
+    assert "1 passed" in child.readlines(200)[-1]

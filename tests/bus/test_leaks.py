@@ -1,0 +1,44 @@
+"""Connecting, calling and closing can go on for ever."""
+
+import json
+
+from tests.kit import wait_until
+
+from .helpers import queue_names
+
+ROUNDS = """
+import gc, json, sys, threading
+import pyamqprpc
+from pyamqprpc._amqp import closing
+from tests.bus.helpers import Service, descriptors
+
+closing.PATIENCE = 20  # a busy machine is not a silent broker
+
+def one_round(number):
+    with pyamqprpc.connect() as bus:
+        assert bus.client("svc").call("echo", value=number) == number
+        if number % 50 == 0:
+            bus.serve("own", Service())
+            bus.client("own").submit("echo").add_done_callback(lambda future: None)
+            bus.publisher("things").changed("a")
+            bus.watch("things", fetch=lambda ids: [], on_change=print).subscribe("a")
+
+for rounds in (range(100), range(100, 1000)):
+    for number in rounds:
+        one_round(number)
+    pyamqprpc._amqp.frames.properties.cache_clear()
+    gc.collect()
+    print(json.dumps([threading.active_count(), descriptors(), sys.getallocatedblocks()]))
+"""
+
+
+def test_a_thousand_rounds_leave_nothing(spawn, admin, service):
+    before = queue_names(admin)
+    child = spawn(ROUNDS, env={"PYTHONWARNINGS": "error"})
+    (_, files, blocks), after = json.loads(child.readline(100)), json.loads(child.readline(220))
+    assert (child.wait(), child.stderr) == (0, "")
+    assert after[:2] == [1, files]
+    assert after[2] - blocks < 900  # less than one object a round
+    wait_until(lambda: queue_names(admin) == sorted([*before, "own"]))
+    wait_until(lambda: len(admin.connections()) == 1)
+    assert not [each for each in admin.exchanges() if each["name"].startswith("reply_")]

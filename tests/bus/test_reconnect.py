@@ -1,0 +1,183 @@
+"""Reconnecting: without end, with backoff, across hosts, and with two lines in the log."""
+
+import itertools
+import logging
+import time
+
+import pytest
+
+import pyamqprpc
+from pyamqprpc import ConfigError, Unavailable
+from pyamqprpc._amqp import link
+from pyamqprpc._amqp.channel import Channel
+from pyamqprpc._amqp.keeper import Keeper
+from pyamqprpc.testing import Proxy
+from tests.kit import metric, wait_until
+
+from .helpers import Service, within
+
+
+@pytest.fixture
+def dials(monkeypatch):
+    """When each attempt to connect began."""
+    times, dial = [], link.dial
+    monkeypatch.setattr(link, "dial", lambda *args: times.append(time.monotonic()) or dial(*args))
+    return times
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The pauses between attempts, which are noted and skipped."""
+    asked, pause = [], link.Link._pause
+    monkeypatch.setattr(link.Link, "_pause", lambda self, s: asked.append(s) or pause(self, 0.001))
+    return asked
+
+
+def test_it_tries_without_end_with_a_jittered_backoff_up_to_5_s(amqp_connect, amqp_link, pauses):
+    bus = amqp_connect(amqp_link.url)
+    with amqp_link.outage():
+        wait_until(lambda: len(pauses) > 100)
+    wait_until(lambda: bus.connected)
+    early, late = pauses[:2], pauses[10:100]
+    assert max(early) <= 0.2
+    assert min(late) < 1.5 and 3.5 < max(late) <= 5
+
+
+def test_the_pauses_are_really_taken(amqp_bus, amqp_link, dials):
+    with amqp_link.outage():
+        wait_until(lambda: dials and time.monotonic() > dials[0] + 1)
+        assert len(dials) < 12
+
+
+def test_a_connection_that_drops_at_once_is_backed_off_too(
+    amqp_connect, amqp_link, pauses, monkeypatch
+):
+    monkeypatch.setattr(link, "STABLE", 60)
+    bus = amqp_connect(amqp_link.url)
+    for count in range(1, 13):
+        amqp_link.cut()
+        wait_until(lambda: bus._life.caller().link.generation > count)  # noqa: B023
+    assert max(pauses) > 0.5
+
+
+def test_it_moves_between_hosts(amqp_connect, amqp_url, service):
+    with Proxy(amqp_url) as one, Proxy(amqp_url) as two, Proxy(amqp_url) as three:
+        hosts = [one, two, three]
+        for host in hosts[1:]:
+            host.refuse()
+        bus = amqp_connect([host.url for host in hosts])
+        client = bus.client("svc", idempotent=True)
+        for old, new in itertools.pairwise([one, three, two, one]):
+            accepted = new.accepted
+            old.refuse(), new.restore(), old.cut()
+            assert client.call("echo", value=1) == 1
+            assert new.accepted > accepted
+        bus.close()
+
+
+def test_a_silent_link_is_noticed(amqp_connect, amqp_link, admin, service):
+    """Within twice the heartbeat plus 10 s, which is 30 s with the default."""
+    assert {each["timeout"] for each in admin.connections()} == {10}
+    idle, bus = amqp_connect(heartbeat=1), amqp_connect(amqp_link.url, heartbeat=1)
+    amqp_link.drop_broker_side()
+    with within(2 * 1 + 10):
+        wait_until(lambda: amqp_link.accepted == 2)
+    assert bus.client("svc").call("echo", value=1) == 1
+    assert idle._life.caller().link.generation == 1  # its heartbeats went both ways meanwhile
+
+
+def test_connect_waits_for_a_broker_that_is_late(amqp_link, dials, monkeypatch, amqp_connect):
+    amqp_link.refuse()
+    dial = link.dial
+    monkeypatch.setattr(
+        link, "dial", lambda *a: (len(dials) == 3 and amqp_link.restore(), dial(*a))[1]
+    )
+    assert amqp_connect(amqp_link.url).connected
+    assert len(dials) == 4
+
+
+@pytest.mark.parametrize("fault", ["refuse", "silence"])
+def test_connect_gives_up_on_time(amqp_link, fault):
+    getattr(amqp_link, fault)()
+    with within(0.3), pytest.raises(Unavailable, match=f"127.0.0.1:{amqp_link.port}.* 0.3 s"):
+        pyamqprpc.connect(amqp_link.url, connect_timeout=0.3)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "cause"),
+    [(":guest@", ":wrong@", "ACCESS_REFUSED"), ("/test-", "/nowhere-", "nowhere-.* not found")],
+)
+def test_a_refused_login_fails_at_the_first_attempt(amqp_link, right, wrong, cause):
+    with pytest.raises(ConfigError, match=cause):
+        pyamqprpc.connect(amqp_link.url.replace(right, wrong))
+    assert amqp_link.accepted == 1
+
+
+def test_a_login_refused_later_is_logged_once_and_retried(amqp_connect, admin, caplog, pauses):
+    url = admin.add_user()
+    user = url.split("/")[2].split(":")[0]
+    bus = amqp_connect(url)
+    admin.broker.eval(
+        f'rabbit_auth_backend_internal:clear_permissions(<<"{user}">>, <<"{admin.vhost}">>, <<>>)'
+    )
+    admin.close_connections()
+    wait_until(lambda: len(pauses) > 5)
+    admin.set_permissions(user)
+    wait_until(lambda: bus.connected)
+    assert sum("NOT_ALLOWED" in message for message in caplog.messages) == 1
+
+
+@pytest.mark.parametrize("fault", ["outage", "closed by the broker", "restart"])
+def test_an_outage_logs_two_lines(
+    amqp_connect, amqp_link, amqp_registry, own_broker, admin, caplog, dials, fault
+):
+    bus = amqp_connect(amqp_link.url, registry=amqp_registry)
+    bus.serve("svc", Service())
+    bus.publisher("things").flush()
+    watch = bus.watch("things", fetch=lambda ids: [])
+    watch.subscribe("a")
+    assert watch.wait_synced() and bus.client("svc").call("echo", value=1) == 1
+    caplog.set_level(logging.INFO)
+    caplog.clear()
+    if fault == "outage":
+        with amqp_link.outage():
+            wait_until(lambda: len(dials) > 4)
+    else:
+        own_broker.restart() if fault == "restart" else admin.close_connections()
+    wait_until(lambda: metric(amqp_registry, "reconnects_total") == 1)
+    assert bus.client("svc").call("echo", value=1) == 1
+    lost, back = caplog.records
+    assert lost.message.startswith(
+        f"lost the connection to the broker at 127.0.0.1:{amqp_link.port}"
+    )
+    assert back.message.startswith("reconnected")
+    assert not lost.exc_info and {lost.levelname, back.levelname} == {"WARNING"}
+
+
+def test_an_internal_error_in_a_step_or_a_timer_costs_nothing_else(amqp_bus, service, caplog):
+    io, tries = amqp_bus._life.caller().link, []
+
+    async def keep(connection):
+        tries.append(1 / len(tries) if tries else tries.append(0) or 1 / 0)
+        keeper.up()
+        await connection.clock.sleep(60)
+
+    keeper = Keeper(io, "a thing", keep)
+    io.soon(lambda: 1 / 0)
+    io.soon(link.Alarm(io.clock, lambda: 1 / 0).set, 0)
+    io.soon(keeper.start)
+    assert keeper.tried.wait(10)
+    assert amqp_bus.client("svc").call("echo", value=1) == 1
+    assert (io.generation, len(caplog.records)) == (1, 3)
+
+
+def test_an_internal_error_in_reading_costs_only_the_connection(amqp_bus, monkeypatch, caplog):
+    amqp_bus.serve("svc", Service())
+
+    def fail_once(*args):
+        monkeypatch.undo()
+        raise ZeroDivisionError
+
+    monkeypatch.setattr(Channel, "receive", fail_once)
+    assert amqp_bus.client("svc").call("echo", value=1) == 1
+    assert "internal error" in caplog.text
