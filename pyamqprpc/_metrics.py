@@ -4,13 +4,14 @@ Only I/O threads update counters and histograms, which lets ``fork`` wait until 
 locks. Gauges are read from their owners when scraped.
 """
 
+import inspect
 import math
 import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, values
 from prometheus_client.core import GaugeMetricFamily
 
 from ._version import __version__
@@ -37,7 +38,8 @@ CLIENT_OUTCOMES = (
 )
 MAX_CLIENT_METHODS = 100
 
-MULTIPROCESS = "PROMETHEUS_MULTIPROC_DIR" in os.environ
+# prometheus-client chooses when it is imported.
+MULTIPROCESS = values.ValueClass is not values.MutexValue
 
 
 class Reading:
@@ -75,24 +77,24 @@ class Reading:
         self.sources[owner] = (label, read)
 
     def _read(self) -> dict[tuple[str, ...], list[float]]:
-        values: dict[tuple[str, ...], list[float]] = {label: [] for label in self._seen.copy()}
+        found: dict[tuple[str, ...], list[float]] = {label: [] for label in self._seen.copy()}
         for label, read in self.sources.copy().values():
-            values.setdefault(label, []).append(read())
-        return values
+            found.setdefault(label, []).append(read())
+        return found
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         family = GaugeMetricFamily(*self._family, labels=self._labels)
-        for label, values in self._read().items():
-            if values or self._combine is not min:
-                family.add_metric(label, self._combine(values or [0]))
+        for label, found in self._read().items():
+            if found or self._combine is not min:
+                family.add_metric(label, self._combine(found or [0]))
         yield family
 
     describe = collect
 
     def export(self) -> None:
-        for label, values in self._read().items():
+        for label, found in self._read().items():
             gauge = self._shared.labels(*label) if label else self._shared
-            gauge.set(self._combine(values or [self._idle]))
+            gauge.set(self._combine(found or [self._idle]))
 
 
 class Metrics:
@@ -187,6 +189,7 @@ class Metrics:
                 reading.export()
 
     def _forget_parent(self) -> None:
+        """Export at once: the child's first use of any metric would write ``connected`` as 0."""
         for reading in self._readings:
             if reading is not self._build:
                 reading.sources.clear()
@@ -206,6 +209,17 @@ def of(registry: CollectorRegistry) -> Metrics:
         if registry not in _by_registry:
             _by_registry[registry] = Metrics(registry)
         return _by_registry[registry]
+
+
+# In multiprocess mode one lock guards all values, the application's too, and a child that inherited
+# it locked would hang. So fork waits for it, after the I/O threads, whose hook is registered later.
+_values_lock = inspect.getclosurevars(values.ValueClass.get).nonlocals.get("lock")
+if _values_lock:
+    os.register_at_fork(
+        before=_values_lock.acquire,
+        after_in_parent=_values_lock.release,
+        after_in_child=_values_lock.release,
+    )
 
 
 def _after_fork() -> None:
