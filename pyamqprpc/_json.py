@@ -2,13 +2,15 @@
 
 import json
 import math
+import re
 from typing import Any
 
 from ._errors import EncodeError
 
 MAX_DEPTH = 200  # far enough below Python's recursion limit for any peer to decode it
 
-_PLAIN = frozenset({str, int, bool, type(None)})
+_PLAIN: frozenset[type] = frozenset({str, int, bool, type(None)})
+_SPLIT_CHARACTER = re.compile("[\ud800-\udbff][\udc00-\udfff]")  # would be read back as one
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False).encode
 _decode = json.JSONDecoder().decode
 
@@ -21,8 +23,11 @@ def dumps(value: Any, what: str, depth: int = MAX_DEPTH) -> str:
     """Encode as ASCII, or raise an ``EncodeError`` that begins with ``what``."""
     try:
         if type(value) not in _PLAIN:
-            _check(value, depth)
-        return _encode(value)
+            _check(value, depth, _PLAIN)
+        text = _encode(value)
+        if "\\ud" in text:  # only then is it worth looking into each string
+            _check(value, depth, _PLAIN - {str})
+        return text
     except _Unfit as unfit:
         reason, path = unfit.args
         raise EncodeError(f"{what}{path:.120} {reason}") from None
@@ -32,17 +37,23 @@ def dumps(value: Any, what: str, depth: int = MAX_DEPTH) -> str:
         raise EncodeError(f"{what} cannot be sent: {error}") from None
 
 
-def _check(value: Any, depth: int) -> None:
+def _check(value: Any, depth: int, plain: frozenset[type]) -> None:
+    """Values of the ``plain`` types are passed unseen."""
     items: Any
     if isinstance(value, dict):
         items = value.items()
         for key in value:
             if not isinstance(key, str):
                 raise _Unfit(f"has the key {key!r:.60}, and JSON keys must be text", "")
+        if str not in plain:
+            for key in value:
+                _check(key, depth, plain)
     elif isinstance(value, (list, tuple)):
         items = enumerate(value)
     elif isinstance(value, float) and not math.isfinite(value):
         raise _Unfit(f"is {value}, which JSON cannot hold", "")
+    elif isinstance(value, str) and _SPLIT_CHARACTER.search(value):
+        raise _Unfit("holds a pair of surrogates, which JSON would join into one character", "")
     elif isinstance(value, (str, int, float)):
         return
     else:
@@ -50,9 +61,9 @@ def _check(value: Any, depth: int) -> None:
     if not depth:
         raise RecursionError
     for key, item in items:
-        if type(item) not in _PLAIN:
+        if type(item) not in plain:
             try:
-                _check(item, depth - 1)
+                _check(item, depth - 1, plain)
             except _Unfit as unfit:
                 reason, path = unfit.args
                 raise _Unfit(reason, f"[{key!r}]{path}") from None

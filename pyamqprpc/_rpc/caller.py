@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from .._amqp.closing import Closing
-from .._amqp.lane import Lane
+from .._amqp.lane import WINDOW_MESSAGES, Lane
 from .._amqp.link import Link
 from .._amqp.message import Fate, Message
 from .._amqp.tasks import Alarm
@@ -24,6 +24,7 @@ GRACE = 30.0  # after our own reconnect, servers may be on their way back too
 MAX_PENDING_BYTES = 64 * 2**20
 CALL_BYTES = 2048  # what a pending call costs besides its request
 MAX_IDLE_LANES = 64
+SAFE_BYTES = 2**16  # no broker's own limit is taken to be lower
 CALLBACK_THREADS = 16
 SWEEP_GAP = 0.01  # between two searches of all pending calls for those that are due
 
@@ -75,16 +76,15 @@ class Outgoing(Call):
 
     def queue(self) -> None:
         self.copy = Copy(self)
-        self.lane = self.caller.lane(self.target)
+        self.lane = self.caller.lane(self.target, len(self.tail))
         self.lane.put(self.copy)
 
     def resume(self, lost: bool) -> None:
         """Replies are heard again, though earlier ones may be ``lost``."""
         pending = self.caller.pending
-        if lost and self.state is State.WRITTEN:
-            self.copy = None  # whatever the broker says of it, its reply has nowhere to go
-            pending.doubt(self)
-        elif lost:
+        if lost:
+            if self.state is State.WRITTEN:
+                self.copy = None  # whatever the broker says of it, its reply has nowhere to go
             pending.replies_lost(self)
         pending.listening(self, time.monotonic())
         self.caller.arm()
@@ -137,7 +137,8 @@ class Caller:
         self.pending = PendingCalls(self)
         self.shared = SharedReplies(link, self.pending)
         self.per_call = PerCallReplies(link, self.pending)
-        self._lanes: dict[tuple[str, bool], Lane] = {}
+        self._lanes: dict[tuple[str, bool, bool], Lane] = {}
+        self._proven_bytes = SAFE_BYTES  # the largest request that the broker has confirmed
         self._nudged: dict[str, list[Outgoing]] = {}
         self._sweep = Alarm(link.clock, self._on_sweep)
         self._swept_at = 0.0
@@ -207,20 +208,29 @@ class Caller:
         self._swept_at = time.monotonic()
         self.arm()
 
-    def lane(self, target: Target) -> Lane:
-        key = (target.topic if target.fanout else target.exchange, target.fanout)
+    def lane(self, target: Target, size: int) -> Lane:
+        """A request of a size that the broker has yet to accept goes alone, in a lane apart.
+
+        The broker does not tell its limit, and a refusal loses the confirms of those ahead.
+        """
+        on_trial = size > self._proven_bytes
+        key = (target.topic if target.fanout else target.exchange, target.fanout, on_trial)
         if key not in self._lanes:
             if len(self._lanes) >= MAX_IDLE_LANES:
                 for idle in [key for key, lane in self._lanes.items() if not lane.backlog]:
                     self._lanes.pop(idle).close()
             describe = topology.fanout_exchange if target.fanout else topology.topic_exchange
             exchange = describe(key[0], self.link.settings.flags)
-            self._lanes[key] = Lane(self.link, exchange.name, lambda conn: conn.ensure(exchange))
+            window = 1 if on_trial else WINDOW_MESSAGES
+            self._lanes[key] = Lane(self.link, exchange.name, lambda c: c.ensure(exchange), window)
         return self._lanes[key]
 
     def on_fate(self, call: Outgoing, fate: Fate, reason: str) -> None:
         if fate is Fate.UNKNOWN and call.target.fanout and "NOT_FOUND" in reason:
-            fate = Fate.DROPPED  # the exchange went with its last server, so nobody was listening
+            # The exchange goes with its last server, and that must not fail the cast.
+            fate, call.may_have_run = Fate.DROPPED, True
+        elif fate is Fate.CONFIRMED and len(call.tail) > self._proven_bytes:
+            self._proven_bytes = len(call.tail)
         self.pending.settled(call, fate, reason, time.monotonic())
         if fate is not Fate.CONFIRMED:
             if call.replies:

@@ -115,7 +115,8 @@ class PendingCalls:
             if retry:
                 self._wake(call, now + RETRY_AFTER)
             else:
-                self._fail_unsent(call, Unavailable, "the topic has no queue; is a server running?")
+                why = "no queue takes it; is its server running, with the same exchange?"
+                self._fail_unsent(call, Unavailable, why)
 
     def doubt(self, call: Call) -> None:
         """The copy that was written, or its reply, may have been lost."""
@@ -129,7 +130,7 @@ class PendingCalls:
 
     def replies_lost(self, call: Call) -> None:
         """The broker may have lost what it had confirmed, or the queue for the reply."""
-        if call.state is State.CONFIRMED:
+        if call.state in (State.WRITTEN, State.CONFIRMED):
             self.doubt(call)
 
     def listening(self, call: Call, now: float) -> None:

@@ -58,6 +58,7 @@ class Client:
             idempotent=options["idempotent"],
             monitor=monitor or math.inf,
         )
+        self._on_server = f" on server {options['server']!r}" if options["server"] else ""
         self._cast_fields = wire.fields({key: options[key] for key in ("version", "namespace")})
         self._call_fields = (
             self._cast_fields
@@ -102,7 +103,7 @@ class Client:
         began, target, caller = time.monotonic(), self._target, self._caller()
         if not isinstance(method, str) or not method:
             raise ConfigError(f"{target.topic}: the method must be a name, not {method!r:.80}")
-        where = f"{target.topic}.{method:.200}"
+        where = f"{target.topic}.{method:.200}{self._on_server}"
         if target.fanout and not is_cast:
             raise ConfigError(f"{where}: a fanout has no single reply, so use cast")
         deadline, context = began + self._options["timeout"], self._context_fields

@@ -11,6 +11,7 @@ from .wire import PING
 F = TypeVar("F", bound=Callable[..., Any])
 
 _MARK = "_pyamqprpc_idempotent"
+_LAZY = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
 _VERSION = re.compile(r"([0-9]{1,9})\.([0-9]{1,9})(?:\.([0-9]{1,9}))?")
 
 
@@ -29,7 +30,7 @@ def rpc(method: Any = None, /, *, idempotent: bool = False) -> Any:
         function = getattr(target, "__func__", target)  # inside a staticmethod or classmethod
         if not callable(function):
             raise ConfigError(f"write @rpc or @rpc(idempotent=True), not rpc({target!r:.80})")
-        if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
+        if any(is_lazy(function) for is_lazy in _LAZY):
             raise ConfigError(f"{function.__name__} must return its result: no async, no yield")
         setattr(function, _MARK, bool(idempotent))
         return target

@@ -54,5 +54,5 @@ class CallFuture(Future[Any]):
         while self._callbacks:
             try:
                 self._callbacks.pop(0)(self)
-            except Exception:
+            except (Exception, SystemExit):  # the other callbacks are still owed
                 _log.exception("a done-callback of a call raised")

@@ -10,11 +10,12 @@ from .._amqp.link import Link
 from .._amqp.message import Fate, Message
 from .._amqp.tasks import Alarm
 from . import topology
-from .job import ATTEMPTS, Job
+from .job import ATTEMPTS, RETURNS, Job
 
 _log = logging.getLogger(__name__)
 
 MAX_ATTEMPTS = 5
+MAX_RETURNS = 3  # then it keeps its place, or a server that is always busy would never run it
 PACE = 0.25
 
 
@@ -24,10 +25,19 @@ class Handoff:
     Classic queues do not count deliveries, so the copy carries the count. A copy is never sent
     twice: if in doubt the original is requeued, which marks it as redelivered.
 
+    A copy can be delivered before it is confirmed. Should it crash this server then, the original
+    would come back uncounted, so no counted request may start while any is ``unconfirmed``.
+
     Only the I/O thread uses it.
     """
 
-    def __init__(self, link: Link, topic: str, suspect_running: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        link: Link,
+        topic: str,
+        suspect_running: Callable[[], bool],
+        on_settled: Callable[[], None],
+    ) -> None:
         self._link = link
         self._topic = topic
         self._suspect_running = suspect_running
@@ -36,10 +46,11 @@ class Handoff:
         self._parking = topology.parking_queue(topic, link.settings.flags)
         self._parking_lane = Lane(link, "", lambda connection: connection.ensure(self._parking))
         self._parked = link.metrics.parked.labels(topic)
-        self.unconfirmed = 0
-        self.on_settled: Callable[[], None] = lambda: None
+        self._on_settled = on_settled
+        self.unconfirmed = 0  # copies whose originals the broker may still hold
 
     def give_back(self, job: Job) -> None:
+        job.returns += 1
         self._send(self._link.queues, job, job.intake.queue.name, job.attempts)
 
     def try_again(self, job: Job) -> None:
@@ -78,20 +89,23 @@ class Handoff:
         lane.put(_Copy(self, job, queue, attempts))
 
     def _settled(self, copy: "_Copy", fate: Fate) -> None:
-        self.unconfirmed -= 1
-        original, parking = copy.original, copy.key.decode() == self._parking.name
+        original, parking = copy.job.delivery, copy.key.decode() == self._parking.name
         if fate is Fate.CONFIRMED:
-            original.channel.ack(original.tag)
             self._parked.inc(parking)
-        else:
-            if parking and fate is Fate.RETURNED:
-                self._parking_lane.reopen()  # which declares the queue again
-            Alarm(self._link.clock, lambda: original.channel.requeue(original.tag)).set_in(1)
-        self.on_settled()
+            copy.job.intake.ack_for_sure(original, lambda _: self._done())
+            return
+        if parking and fate is Fate.RETURNED:
+            self._parking_lane.reopen()  # which declares the queue again
+        Alarm(self._link.clock, lambda: original.channel.requeue(original.tag)).set_in(1)
+        self._done()
+
+    def _done(self) -> None:
+        self.unconfirmed -= 1
+        self._on_settled()
 
 
 class _Copy(Message):
-    __slots__ = ("handoff", "original")
+    __slots__ = ("handoff", "job")
 
     def __init__(self, handoff: Handoff, job: Job, queue: str, attempts: int) -> None:
         super().__init__(
@@ -100,15 +114,16 @@ class _Copy(Message):
             mandatory=True,
             persistent=job.is_cast,
             deadline=job.deadline if job.deadline < math.inf else None,
-            headers=((ATTEMPTS, attempts),) if attempts else (),
+            headers=((ATTEMPTS, attempts), (RETURNS, job.returns)),
         )
         self.handoff = handoff
-        self.original = job.delivery
+        self.job = job
 
     def writing(self, now: float) -> bool:
-        if self.original.channel.error:  # the broker has requeued the original
+        if self.job.delivery.channel.error:  # the broker has requeued the original
             self.settled(Fate.DROPPED, "")
-        return not self.original.channel.error
+            return False
+        return True
 
     def settled(self, fate: Fate, reason: str) -> None:
         self.handoff._settled(self, fate)

@@ -1,6 +1,7 @@
 """A server's queues: declaring, binding and consuming them, again after any loss."""
 
 import contextlib
+import functools
 import random
 import time
 from collections.abc import Callable
@@ -9,6 +10,8 @@ from .._amqp.channel import Channel, Delivery, Exchange, Queue, Refused
 from .._amqp.connection import Connection
 from .._amqp.keeper import Keeper
 from .._amqp.link import NOTICES, Link
+from .cancel import FILLER, cancel_shielded, may_be_quorum
+from .declare import ensure_queue
 
 # oslo's callers make a deleted exchange anew without a word, so bind again now and then.
 REBIND_EVERY = 300.0
@@ -41,6 +44,7 @@ class Intake:
         self._nudge_keys = nudge_keys
         self._generation = link.generation
         self._wanted = True
+        self._held_acks: list[Callable[[], None]] | None = None  # a list while cancelling
         self._bind_at = 0.0
         self._bound_at = 0.0
 
@@ -56,10 +60,34 @@ class Intake:
         if self.channel:
             self.channel.poke()
 
+    def ack(self, delivery: Delivery) -> None:
+        if self._held_acks is None:
+            delivery.channel.ack(delivery.tag)
+        else:
+            self._held_acks.append(functools.partial(self.ack, delivery))
+
+    def ack_for_sure(self, delivery: Delivery, then: Callable[[bool], None]) -> None:
+        """Ack, and tell ``then`` whether the broker is known to have taken the ack.
+
+        An ack has no answer, so a request that changes nothing follows it on its channel.
+        """
+        channel = delivery.channel
+        if channel.error:
+            then(False)
+        elif self._held_acks is not None:
+            self._held_acks.append(functools.partial(self.ack_for_sure, delivery, then))
+        else:
+            channel.ack(delivery.tag)
+            channel.write_acks()
+            channel.set_prefetch(self._prefetch).waiters.append(lambda: then(not channel.error))
+
     async def _keep(self, connection: Connection) -> None:
         if self._link.generation != self._generation:  # a half-open connection locks its queues
             self.queue, self._generation = self._new_queue(), self._link.generation
+        others_are_deaf = await self._has_lost_fanout(connection)
         await self._bind(connection)
+        if others_are_deaf:
+            self._link.notify(self._nudge_keys[0], b"")
         with connection.channel() as channel:
             self.channel = channel
             try:
@@ -68,6 +96,14 @@ class Intake:
             finally:
                 self.channel, self.consuming = None, False
                 self.on_stopped()
+
+    async def _has_lost_fanout(self, connection: Connection) -> bool:
+        """Whether the topic has servers but no fanout exchange.
+
+        Once we have declared and bound it, no cast comes back to show that they are unbound.
+        """
+        shared = self._nudge_keys and await connection.find(Queue(self._key))
+        return bool(shared and shared.consumer_count and not await connection.find(self.exchange))
 
     async def _consume(self, connection: Connection, channel: Channel) -> None:
         # The broker may still be feeding our consumer on a half-open connection. Outrank it until
@@ -86,7 +122,7 @@ class Intake:
                 await started
                 self.keeper.up()
             if old_tag and old_tag != tag:
-                await channel.cancel(old_tag)
+                await self._cancel(channel, old_tag)
             if not tag:
                 self.consuming = False
                 self.on_stopped()
@@ -96,14 +132,31 @@ class Intake:
                 with contextlib.suppress(Refused):  # no reason to drop the requests in hand
                     await self._bind(connection)
 
+    async def _cancel(self, channel: Channel, tag: str) -> None:
+        if not await may_be_quorum(channel, self.queue):
+            await channel.cancel(tag)
+            return
+        held = self._held_acks = []
+        try:
+            channel.write_acks()
+            await cancel_shielded(self._link, channel, self.queue, tag, self._deliver)
+            channel.set_prefetch(self._prefetch)
+        finally:
+            self._held_acks = None
+            for ack in held:
+                ack()
+
     def _deliver(self, delivery: Delivery) -> None:
-        self._on_delivery(self, delivery)
+        if delivery.body == FILLER:
+            self.ack(delivery)
+        else:
+            self._on_delivery(self, delivery)
 
     async def _bind(self, connection: Connection) -> None:
         self._bound_at = time.monotonic()
         self._bind_at = self._bound_at + REBIND_EVERY * random.uniform(0.5, 1)
         await connection.ensure(self.exchange)
-        await connection.ensure(self.queue)
+        await ensure_queue(self._link, connection, self.queue, self.exchange)
         with connection.channel() as channel:
             await channel.bind(self.queue.name, self.exchange.name, self._key)
             if self._nudge_keys:

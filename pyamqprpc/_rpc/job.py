@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 
 ATTEMPTS = "x-pyamqprpc-attempts"  # the header that counts the servers lost while holding it
+RETURNS = "x-pyamqprpc-returns"  # and the one that counts the busy servers that gave it back
 
 
 class Job:
@@ -34,16 +35,20 @@ class Job:
     def __init__(self, intake: "Intake", delivery: Delivery, now: float) -> None:
         """Raises ``ValueError`` if it is malformed."""
         timeout, headers = frames.read_properties(delivery.properties)
-        attempts = headers.get(ATTEMPTS)
         self.intake = intake
         self.delivery = delivery  # the latest, if it has come again
         self.incoming = wire.read_request(delivery.body)
         self.is_cast = self.incoming.reply_to is None
         self.arrived = now
         self.deadline = math.inf if timeout is None or self.is_cast else now + timeout
-        self.attempts = attempts if type(attempts) is int and 0 < attempts < 1000 else 0
+        self.attempts = _count(headers.get(ATTEMPTS)) if headers else 0
+        self.returns = _count(headers.get(RETURNS)) if headers else 0
         self.seen_before = delivery.redelivered or self.attempts > 0
         self.heartbeat: Alarm | None = None
+
+    def stop_heartbeat(self) -> None:
+        if self.heartbeat:
+            self.heartbeat.cancel()
 
     def run(self, topic: str, limit: int) -> tuple[str, float, list[bytes]]:
         """Returns the outcome, the method's duration, and the replies to send."""
@@ -67,7 +72,11 @@ class Job:
     def failed(self, error: BaseException, limit: int) -> list[bytes]:
         if self.is_cast:
             return []
-        replies = self.incoming.replies(failure=wire.failure(error))
+        try:
+            replies = self.incoming.replies(failure=wire.failure(error))
+        except Exception:  # its attributes are users' code too
+            error = EncodeError(f"it raised {type(error).__name__}, which cannot be described")
+            replies = self.incoming.replies(failure=wire.failure(error))
         if len(replies[0]) > limit:  # three texts, at up to 20 bytes a character once escaped
             replies = self.incoming.replies(failure=wire.failure(error, (limit - 600) // 60))
         return replies
@@ -77,3 +86,7 @@ class Job:
         if (size := len(replies[0])) > limit:
             raise EncodeError(f"the reply of {size} bytes is over max_message_bytes of {limit}")
         return replies
+
+
+def _count(header: object) -> int:
+    return header if isinstance(header, int) and 0 < header < 1000 else 0

@@ -10,8 +10,8 @@ from .._amqp.channel import Channel, Delivery, Queue, Refused
 from .._amqp.connection import Connection
 from .._amqp.keeper import Keeper
 from .._amqp.link import Link
-from .._amqp.message import Message
-from .._amqp.tasks import Alarm
+from .._amqp.message import INTERRUPTED, Fate, Message
+from .._amqp.tasks import Alarm, Promise
 from .._errors import ConfigError
 from . import wire
 from .calls import PendingCalls, State
@@ -25,6 +25,7 @@ _log = logging.getLogger(__name__)
 EXPIRES_MS = 30 * 60 * 1000
 ACK_EVERY, ACK_BYTES, ACK_AFTER = 64, 2**20, 0.5
 WITNESS = b'{"pyamqprpc":"witness"}'
+WITNESS_WAIT = 2.0  # for the first delivery from a queue that is known not to be empty
 
 
 class Replies:
@@ -51,7 +52,7 @@ class Replies:
         self._waiting.pop(call, None)
 
     def in_doubt(self, call: "Outgoing") -> None:
-        if self._channel:
+        if self._channel and self._link.connection:
             self._pending.listening(call, time.monotonic())
 
     def _hold(self, call: "Outgoing") -> None:
@@ -72,8 +73,11 @@ class Replies:
     def _on_refusal(self, error: ConfigError) -> None:
         for call in list(self._waiting):
             self._pending.end(call, "not_sent", ConfigError(f"{call.where}: {error}"))
+        self._link.soon(self._rest)
+
+    def _rest(self) -> None:
         if not self._pending.calls:
-            self._link.soon(self.keeper.stop)  # the next call tries again at once
+            self.keeper.stop()  # the next call tries again at once
 
     def _read(self, delivery: Delivery) -> dict[str, Any] | None:
         try:
@@ -96,7 +100,8 @@ class SharedReplies(Replies):
 
     The queue is durable, as RabbitMQ 4.3 demands, but calls and replies are not, so its being
     there does not show that the broker has not restarted. While calls are pending, the latest
-    delivery therefore stays unacked as a witness: a queue found empty has lost its contents.
+    delivery therefore stays unacked as a witness: a queue that neither has a consumer nor starts
+    with a redelivery has lost its contents.
     """
 
     def __init__(self, link: Link, pending: PendingCalls) -> None:
@@ -107,6 +112,7 @@ class SharedReplies(Replies):
         self._unacked_bytes = 0
         self._witness_sent = False
         self._witnessed = False
+        self._first: Promise[Any] = Promise()  # whether the first delivery was a redelivery
         self._lost = False  # and the pending calls have yet to be told
         self._acking = Alarm(link.clock, self._ack)
 
@@ -115,9 +121,16 @@ class SharedReplies(Replies):
             self._hold(call)
             return None
         if not self._witness_sent:
-            self._witness_sent = True
-            self._link.queues.put(Message(self._name, WITNESS))
+            self._send_witness()
         return call.id.encode(), self._name
+
+    def _send_witness(self) -> None:
+        def on_fate(fate: Fate, reason: str) -> None:
+            if fate in INTERRUPTED and not self._witnessed:
+                self._send_witness()
+
+        self._witness_sent = True
+        self._link.queues.put(Message(self._name, WITNESS, on_fate))
 
     async def delete(self, connection: Connection) -> None:
         self.keeper.stop()
@@ -125,15 +138,14 @@ class SharedReplies(Replies):
             await connection.delete_queue(self._name.decode())
 
     async def _keep(self, connection: Connection) -> None:
-        found = self._name and await connection.find(Queue(self._name.decode()))
+        found: Any = await connection.find(Queue(self._name.decode())) if self._name else None
         if not found:
             # Its node may be down, or oslo servers may have blacklisted it: take a new name.
             self._name = f"reply_{uuid.uuid4().hex}".encode()
-        self._lost |= not found or (
-            self._witnessed and not found.message_count + found.consumer_count
-        )
-        self._witnessed = self._witnessed and not self._lost
-        self._witness_sent = self._witnessed
+        in_question = bool(found) and self._witnessed and not found.consumer_count
+        self._lost |= not found or (in_question and not found.message_count)
+        self._witnessed = self._witness_sent = self._witnessed and not self._lost
+        self._first = Promise()
         name = self._name.decode()
         arguments = {"x-queue-type": "classic", "x-expires": EXPIRES_MS}
         with connection.channel() as channel:
@@ -143,6 +155,9 @@ class SharedReplies(Replies):
                 channel.bind(name, name, name)
                 self._priority += 1  # to outrank our own consumer on a half-open connection
                 await channel.consume(name, self._on_delivery, priority=self._priority)[1]
+                if in_question and not self._lost:  # servers may have replied since a restart
+                    await connection.clock.wait(self._first, WITNESS_WAIT)
+                    self._lost = self._first.value is False
                 lost, self._lost = self._lost, False
                 self._resume(channel, lost)
                 await channel.wait()
@@ -150,6 +165,8 @@ class SharedReplies(Replies):
                 self._channel, self._unacked = None, []
 
     def _on_delivery(self, delivery: Delivery) -> None:
+        if not self._first.done:
+            self._first.resolve(delivery.redelivered)
         self._witnessed = self._witness_sent = True
         self._unacked.append(delivery[:2])
         self._unacked_bytes += len(delivery.body) + ACK_BYTES // ACK_EVERY
@@ -163,11 +180,11 @@ class SharedReplies(Replies):
         call = self._pending.calls.get(msg_id) if type(msg_id) is str else None
         if call:
             self._hand_over(call, payload, len(delivery.body))
-        elif msg_id is None:
+        elif type(msg_id) is not str:
             self._link.metrics.discarded["malformed"].inc()
             _log.error(
-                "dropped a reply with no message id: its server is too old for a shared reply "
-                'queue, so call it with reply_queue="per-call"'
+                "dropped a reply with no message id; if its server is too old for a shared reply "
+                'queue, call it with reply_queue="per-call"'
             )
         elif not delivery.redelivered:
             self._link.metrics.discarded["late_reply"].inc()

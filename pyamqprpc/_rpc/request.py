@@ -1,5 +1,6 @@
 """What a method can learn about the request that it is running."""
 
+import os
 import time
 from contextvars import ContextVar
 from typing import Any
@@ -36,6 +37,8 @@ class Request:
 
 
 running: ContextVar[Request | None] = ContextVar("pyamqprpc.request", default=None)
+# A child forked by a method would otherwise keep that request's deadline for good.
+os.register_at_fork(after_in_child=lambda: running.set(None))
 
 
 def current_request() -> Request:

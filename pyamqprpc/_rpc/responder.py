@@ -6,7 +6,8 @@ from collections.abc import Callable
 from .._amqp.link import Link
 from .._amqp.message import INTERRUPTED, Fate, Message
 from .._amqp.tasks import Alarm
-from .._errors import EncodeError
+from .._errors import EncodeError, Error, ServerLost
+from . import wire
 from .job import Job
 
 _log = logging.getLogger(__name__)
@@ -39,13 +40,25 @@ class Responder:
         alarm.set_in(timeout / 2)
 
     def answer(self, job: Job, replies: list[bytes]) -> None:
-        if job.heartbeat:
-            job.heartbeat.cancel()
+        job.stop_heartbeat()
         if not replies:
-            job.delivery.channel.ack(job.delivery.tag)
+            job.intake.ack(job.delivery)
         for body in replies:
             self.unconfirmed += 1
             self._link.queues.put(_Reply(self, job, body, last=body is replies[-1]))
+
+    def refuse(self, job: Job, error: Error) -> None:
+        """Say that a call has not run and never will, once no other server can get it."""
+
+        def tell(acked: bool) -> None:
+            verdict = error
+            if job.seen_before or not acked:
+                verdict = ServerLost(f"a server was lost while holding it, and one said: {error}")
+            self.answer(job, job.incoming.replies(failure=wire.verdict(verdict)))
+            self.unconfirmed -= 1
+
+        self.unconfirmed += 1
+        job.intake.ack_for_sure(job.delivery, tell)
 
     def _settled(self, reply: "_Reply", fate: Fate, reason: str) -> None:
         if fate is not Fate.CONFIRMED:
@@ -75,8 +88,7 @@ class _Reply(Message):
 
     def writing(self, now: float) -> bool:
         if self.last:
-            delivery = self.job.delivery
-            delivery.channel.ack(delivery.tag)
+            self.job.intake.ack(self.job.delivery)
         return True
 
     def settled(self, fate: Fate, reason: str) -> None:

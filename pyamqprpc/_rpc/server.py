@@ -5,9 +5,8 @@ from collections.abc import Callable
 
 from .. import _checks
 from .._amqp.closing import Closing
-from .._amqp.dial import refuses_transient_queues
 from .._amqp.link import Link
-from .._errors import Closed, ConfigError, Unavailable
+from .._errors import Closed, Unavailable
 from .._settings import MAX_EXCHANGE_BYTES
 from . import topology
 from .dispatch import Dispatcher
@@ -72,17 +71,6 @@ class Server:
 
     def _start(self) -> None:
         link, settings = self._link, self._link.settings
-        connection = link.connection
-        if (
-            not settings.flags.durable_queues
-            and connection
-            and connection.major_version >= 4
-            and refuses_transient_queues(settings, connection.address)
-        ):
-            raise ConfigError(
-                f"the broker at {connection.address} refuses transient queues, which "
-                f'{self._topic!r} would use; pass queues="durable" or queues="quorum"'
-            )
         # The private queue goes first: a missing permission then shows before a request is taken.
         for intake in reversed(self._service.intakes):
             link.soon(intake.keeper.start)

@@ -14,7 +14,7 @@ from .._errors import EncodeError, Error, NoSuchMethod, ServerLost, Unavailable,
 from .._pool import Pool
 from . import topology, wire
 from .dispatch import Dispatcher
-from .handoff import MAX_ATTEMPTS, Handoff
+from .handoff import MAX_ATTEMPTS, MAX_RETURNS, Handoff
 from .intake import Intake
 from .job import Job
 from .responder import Responder
@@ -82,8 +82,9 @@ class Service:
 
     def prepare(self) -> None:
         link, topic, metrics = self._link, self._topic, self._link.metrics
-        self._handoff = Handoff(link, topic, lambda: any(j.attempts for j in self._held.values()))
-        self._handoff.on_settled = self._advance
+        self._handoff = Handoff(
+            link, topic, lambda: any(job.attempts for job in self._held.values()), self._advance
+        )
         for intake in self.intakes:
             intake.on_stopped = self._advance
         metrics.workers.add(self, lambda: self._workers, topic)
@@ -110,7 +111,8 @@ class Service:
                 await promise
             await connection.delete_queue(private)
 
-        self._backlog.clear()
+        while self._backlog:
+            self._backlog.pop().stop_heartbeat()
         self._handoff.close()
         for intake in self.intakes:
             intake.keeper.stop()
@@ -119,16 +121,29 @@ class Service:
         self._link.finish(tidy, done)
 
     def _advance(self) -> None:
-        if self._draining and not any(intake.consuming for intake in self.intakes):
-            self.deaf.set()
-        if self._draining and not self._running:
-            self.idle.set()
-            if not self._responder.unconfirmed and not self._handoff.unconfirmed:
-                self.answered.set()
+        """Start what can be started, and then ask for more, or else get on with closing."""
+        while self._backlog and self._can_start(self._backlog[0]):
+            self._start(self._backlog.popleft())
+        if not self._draining:
+            if len(self._running) < self._workers:
+                self.intakes[0].want(True)
+            return
+        idle = not self._running and not self._backlog
+        unconfirmed = self._responder.unconfirmed or self._handoff.unconfirmed
+        for stage, reached in (  # the last first, since the closer goes on once one is set
+            (self.answered, idle and not unconfirmed),
+            (self.idle, idle),
+            (self.deaf, not any(intake.consuming for intake in self.intakes)),
+        ):
+            stage.set() if reached else stage.clear()
+
+    def _can_start(self, job: Job) -> bool:
+        is_early = job.attempts and self._handoff.unconfirmed
+        return len(self._running) < self._workers and not is_early
 
     def _on_delivery(self, intake: Intake, delivery: Delivery) -> None:
         if delivery.exchange == NOTICES.encode():
-            delivery.channel.ack(delivery.tag)
+            intake.ack(delivery)
             for each in self.intakes:
                 each.rebind()
             return
@@ -136,19 +151,21 @@ class Service:
             job = Job(intake, delivery, time.monotonic())
         except ValueError as error:
             _log.warning("%s: dropped a malformed request: %s", self._topic, error)
-            self._discard(delivery, "malformed")
+            self._discard(intake, delivery, "malformed")
             return
         if not self._is_repeat(job) and not self._is_foreign(job):
             self._admit(job)
+        if self._draining:
+            self._advance()
 
     def _is_repeat(self, job: Job) -> bool:
         """After our own reconnect, the broker hands us again what we hold or have answered."""
         unique_id = job.incoming.unique_id
         held = self._held.get(unique_id) if unique_id else None
         if held and held.delivery.channel.error:
-            held.delivery = job.delivery
+            held.intake, held.delivery = job.intake, job.delivery
         elif held or unique_id in self._finished:
-            self._discard(job.delivery, "duplicate")
+            self._discard(job.intake, job.delivery, "duplicate")
         else:
             return False
         return True
@@ -165,7 +182,7 @@ class Service:
         )
         if is_fanout:  # its own servers have their own copies
             _log.warning("dropped a fanout cast, as %s", why)
-            self._discard(job.delivery, "malformed")
+            self._discard(job.intake, job.delivery, "malformed")
         elif job.is_cast:
             self._handoff.park(job, why)
         else:
@@ -194,7 +211,7 @@ class Service:
             self._held[job.incoming.unique_id] = job
         if not job.is_cast and (timeout := job.incoming.monitor_timeout):
             self._responder.monitor(job, timeout)
-        if len(self._running) < self._workers:
+        if self._can_start(job):
             self._start(job)
         else:
             self._backlog.append(job)
@@ -218,20 +235,15 @@ class Service:
         if job.is_cast:
             _log.error("%s: dropped a cast: %r", self._topic, error)
             self._responder.answer(job, [])
-            return
-        if job.seen_before:
-            error = ServerLost(f"a server was lost while holding it, and the next said: {error}")
-        self._responder.answer(job, job.incoming.replies(failure=wire.verdict(error)))
+        else:
+            self._responder.refuse(job, error)
 
-    def _discard(self, delivery: Delivery, reason: str) -> None:
+    def _discard(self, intake: Intake, delivery: Delivery, reason: str) -> None:
         self._link.metrics.discarded[reason].inc()
-        delivery.channel.ack(delivery.tag)
+        intake.ack(delivery)
 
     def _start(self, job: Job) -> None:
         self._running[job] = time.monotonic()
-        if self._draining:
-            self.idle.clear()
-            self.answered.clear()
         self.pool.submit(self._work, job)
 
     def _work(self, job: Job) -> None:
@@ -253,12 +265,7 @@ class Service:
             if len(self._finished) > REMEMBERED:
                 self._finished.popitem(last=False)
         self._responder.answer(job, replies)
-        if self._backlog:
-            self._start(self._backlog.popleft())
-        elif self._draining:
-            self._advance()
-        else:
-            self.intakes[0].want(True)
+        self._advance()
 
     def _share_backlog(self) -> None:
         """Give the topic's requests back while addressed or fanout ones occupy every worker.
@@ -266,15 +273,19 @@ class Service:
         Each queue has its own prefetch, so together they can deliver more than can run.
         """
         shared, overdue = self.intakes[0], time.monotonic() - STUCK
-        waiting = [j for j in self._backlog if j.intake is shared and not j.delivery.channel.error]
-        if waiting and waiting[0].arrived <= overdue and not shared.queue.auto_delete:
+        waiting = [
+            job
+            for job in self._backlog
+            if job.delivery.channel is shared.channel and job.returns < MAX_RETURNS
+        ]
+        is_full = len(self._running) == self._workers
+        if is_full and waiting and waiting[0].arrived <= overdue and not shared.queue.auto_delete:
             shared.want(False)
             if not shared.consuming:
                 for job in waiting:
                     self._backlog.remove(job)
                     self._held.pop(job.incoming.unique_id or "", None)
-                    if job.heartbeat:
-                        job.heartbeat.cancel()
+                    job.stop_heartbeat()
                     self._handoff.give_back(job)
         if self._backlog:
             self._stuck.set_in(STUCK / 5)

@@ -1,0 +1,94 @@
+"""Whatever an operator deletes comes back by itself."""
+
+import pytest
+
+from pyamqprpc import ConnectionLost
+from pyamqprpc._rpc import calls, intake
+from tests.kit import wait_until
+
+from .kit import WAIT, queue
+
+
+def is_bound(admin, exchange, count=1):
+    return [row["source_name"] for row in admin.bindings()].count(exchange) == count
+
+
+@pytest.mark.parametrize("name", ["desk", "desk.a", "desk_fanout_"])
+def test_a_servers_queue(serve, client, admin, name):
+    desk = serve(server="a")
+    running = client.submit("hold", tag="running")
+    desk.wait_for("running")
+    admin.delete_queue(queue(admin, name)["name"])
+    if name == "desk_fanout_":  # without that queue the server is not among the connected
+        wait_until(lambda: len(admin.consumers()) == 4)
+    assert client.call("note", tag="topic") == client.options(server="a").call("note", tag="a")
+    client.options(fanout=True).cast("note", tag="fanout")
+    desk.gate.set()
+    assert running.result(WAIT) == "running"
+    desk.wait_for("running", "topic", "a", "fanout")
+
+
+@pytest.mark.parametrize("reply_queue", ["shared", "per-call"])
+def test_the_reply_queue(desk, client, admin, monkeypatch, reply_queue):
+    monkeypatch.setattr(calls, "LAST_CHANCE", 0.1)
+    client = client.options(reply_queue=reply_queue)
+    once = client.submit("hold", tag="once")
+    desk.wait_for("once")
+    (name,) = [row["name"] for row in admin.queues() if not row["name"].startswith("desk")]
+    again = client.options(idempotent=True).submit("hold", tag="again")
+    desk.wait_for("once", "again")
+    admin.delete_queue(name)
+    assert isinstance(once.exception(WAIT), ConnectionLost)
+    desk.wait_for("once", "again", "again")
+    desk.gate.set()
+    assert again.result(WAIT) == "again"
+    assert client.call("echo", value=1) == 1
+
+
+@pytest.mark.parametrize("remade", [False, True], ids=["deleted", "remade by hand"])
+def test_the_exchange(serve, client, amqp_connect, admin, remade):
+    desk = serve(server="a")
+    client.call("echo", value=1)
+    sends = [client.call, client.cast, client.options(server="a").call]
+    for tag, send in enumerate([*sends, amqp_connect().client("desk").call]):
+        admin.delete_exchange("pyamqprpc")
+        if remade:
+            admin.declare_exchange("pyamqprpc", "topic", durable=True)
+        send("note", tag=tag)
+        wait_until(lambda: is_bound(admin, "pyamqprpc", 2))
+    desk.wait_for(0, 1, 2, 3)
+
+
+@pytest.mark.parametrize("remade", [False, True], ids=["deleted", "remade by hand"])
+def test_the_fanout_exchange(desk, client, admin, remade):
+    everyone = client.options(fanout=True)
+    everyone.cast("note", tag="before")
+    admin.delete_exchange("desk_fanout")
+    if remade:
+        admin.declare_exchange("desk_fanout", "fanout")
+    everyone.cast("note", tag="after")
+    desk.wait_for("before", "after")
+
+
+def test_a_new_server_that_remakes_the_fanout_exchange_has_the_others_bind_again(serve, admin):
+    serve("old")
+    admin.delete_exchange("desk_fanout")
+    serve("new")
+    wait_until(lambda: is_bound(admin, "desk_fanout", 2))
+
+
+def test_a_binding_whose_loss_nobody_reports(serve, admin, monkeypatch):
+    monkeypatch.setattr(intake, "REBIND_EVERY", 0.2)
+    serve()
+    admin.delete_exchange("pyamqprpc")
+    wait_until(lambda: is_bound(admin, "pyamqprpc"))
+
+
+def test_the_parking_queue(serve, amqp_bus, admin):
+    serve(exchange="other").server.close()
+    serve()
+    for tag in range(2):
+        amqp_bus.client("desk", exchange="other").cast("note", tag=tag)
+        wait_until(lambda: (queue(admin, "desk_parked") or {}).get("messages") == 1)
+        wait_until(lambda: queue(admin, "desk")["messages"] == 0)
+        admin.delete_queue("desk_parked")

@@ -1,0 +1,195 @@
+"""The rules for pending calls, driven against a model of the broker and its servers."""
+
+import math
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from pyamqprpc import (
+    CallTimeout,
+    ConnectionLost,
+    NoSuchMethod,
+    NotExecuted,
+    RemoteError,
+    SendTimeout,
+)
+from pyamqprpc._amqp.message import Fate
+from pyamqprpc._rpc import wire
+from pyamqprpc._rpc.calls import LAST_CHANCE, Call, PendingCalls
+
+# What the broker says of a copy, and whether a queue has in truth taken it.
+FATES = [
+    (Fate.CONFIRMED, True),
+    (Fate.UNKNOWN, True),
+    (Fate.UNKNOWN, False),
+    (Fate.RETURNED, False),
+    (Fate.NACKED, True),
+    (Fate.NACKED, False),
+    (Fate.DROPPED, False),
+    (Fate.TOO_LARGE, False),
+    (Fate.FORBIDDEN, False),
+]
+REFUSAL = {"failure": wire.verdict(NoSuchMethod("no")), "ending": True}
+FAILURE = {"failure": wire.failure(NoSuchMethod("raised by the method")), "ending": True}
+
+
+class Known(Call):
+    """A call, with what only the model knows of it."""
+
+    queued = False  # in the lane
+    fate = None  # of the written copy, yet to be heard
+    asking = False  # whether a queue is to be expected
+    arrived = taken = ran = 0  # copies
+    endings = 0
+    error = outcome = None
+    troubled = False  # something has happened that excuses ConnectionLost
+    doubted = False
+    lost_by = math.inf
+    heard_at = math.inf
+
+
+class World(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.now = 0.0
+        self.pending = PendingCalls(self)
+        self.calls = []
+
+    def send(self, call):
+        assert not call.queued and not call.fate and not call.endings
+        call.queued, call.heard_at = True, math.inf
+
+    def no_queue(self, call):
+        call.asking = True
+
+    def end(self, call, outcome, error):
+        call.endings += 1
+        call.outcome, call.error = outcome, error
+        call.queued, call.fate = False, None
+        if isinstance(error, SendTimeout):
+            assert self.now >= call.deadline
+        if isinstance(error, CallTimeout):
+            assert self.now >= min(call.deadline, call.heard_at + call.monitor)
+
+    def pick(self, data, fits):
+        return data.draw(st.sampled_from([call for call in self.calls if fits(call)]))
+
+    @initialize(kinds=st.lists(st.tuples(*[st.booleans()] * 4), min_size=1, max_size=3))
+    def start(self, kinds):
+        for idempotent, is_cast, short, monitored in kinds:
+            monitor = 3 if monitored and not is_cast else math.inf
+            call = Known(
+                f"{len(self.calls)}", "t.m", 1 if short else 9, idempotent, is_cast, monitor
+            )
+            self.calls.append(call)
+            self.pending.add(call)
+
+    @precondition(lambda self: any(call.queued for call in self.calls))
+    @rule(data=st.data(), fate=st.sampled_from(FATES))
+    def write(self, data, fate):
+        call = self.pick(data, lambda call: call.queued)
+        call.queued, call.fate, call.heard_at = False, fate[0], self.now
+        call.arrived += fate[1]
+        self.pending.written(call, self.now)
+
+    @precondition(lambda self: any(call.fate for call in self.calls))
+    @rule(data=st.data())
+    def hear_from_the_broker(self, data):
+        call = self.pick(data, lambda call: call.fate)
+        fate, call.fate = call.fate, None
+        call.troubled |= fate in (Fate.UNKNOWN, Fate.NACKED)
+        call.doubted |= fate is Fate.UNKNOWN
+        self.pending.settled(call, fate, "why", self.now)
+        if fate is Fate.CONFIRMED and call.is_cast:
+            assert call.outcome == "ok"
+
+    @precondition(lambda self: any(call.asking for call in self.calls))
+    @rule(data=st.data(), retry=st.booleans())
+    def learn_whether_a_queue_is_coming(self, data, retry):
+        call = self.pick(data, lambda call: call.asking)
+        call.asking = False
+        self.pending.unroutable(call, self.now, retry=retry)
+        assert retry or call.endings
+
+    @precondition(lambda self: any(call.taken < call.arrived for call in self.calls))
+    @rule(data=st.data(), what=st.sampled_from(["return", "raise", "refuse", "beat", "vanish"]))
+    def serve(self, data, what):
+        call = self.pick(data, lambda call: call.taken < call.arrived)
+        call.taken += what != "beat"
+        call.ran += what in ("return", "raise", "vanish")
+        if what == "vanish" or call.is_cast or call.endings:
+            return
+        if what == "beat":
+            call.doubted, call.lost_by = False, math.inf
+            call.heard_at = call.heard_at if call.queued else self.now
+            self.pending.reply(call, {"ending": False, "result": None}, self.now)
+            assert not call.endings
+            return
+        reply = {"return": {"result": call.id, "ending": True}, "raise": FAILURE, "refuse": REFUSAL}
+        self.pending.reply(call, reply[what], self.now)
+        assert call.endings
+        assert (what == "return") == (call.error is None)
+        assert (what == "raise") == isinstance(call.error, RemoteError)
+
+    @rule(lost=st.booleans())
+    def listen_again(self, lost):
+        for call in [call for call in self.calls if not call.is_cast and not call.endings]:
+            if lost and call.heard_at < math.inf and not call.unroutable:
+                call.troubled = call.doubted = True
+                call.fate = None
+                self.pending.replies_lost(call)
+            self.pending.listening(call, self.now)
+            if call.doubted and not call.idempotent:
+                call.lost_by = min(call.lost_by, self.now + LAST_CHANCE)
+
+    @rule(seconds=st.sampled_from([0.25, 0.25, 0.25, 2]))
+    def pass_time(self, seconds):
+        self.now += seconds
+        if self.pending.due <= self.now:
+            self.pending.tick(self.now)
+
+    @precondition(lambda self: self.now > 2)
+    @rule(data=st.data())
+    def cancel(self, data):
+        self.pending.end(self.pick(data, bool), "cancelled")
+
+    @invariant()
+    def a_call_ends_once_and_on_time(self):
+        for call in self.calls:
+            assert call.endings == (call.id not in self.pending.calls)
+            limit = min(call.deadline, call.lost_by)
+            if call.fate or call.state.name == "CONFIRMED":
+                limit = min(limit, call.heard_at + call.monitor)
+            assert call.endings or self.now < limit
+
+    @invariant()
+    def only_an_idempotent_request_arrives_twice(self):
+        assert all(call.idempotent or call.arrived <= 1 for call in self.calls)
+
+    @invariant()
+    def each_ending_tells_the_truth(self):
+        for call in self.calls:
+            if isinstance(call.error, NotExecuted):
+                assert not call.ran and call.taken == call.arrived
+            elif isinstance(call.error, ConnectionLost):
+                assert call.troubled
+            elif call.outcome == "ok":
+                assert call.arrived if call.is_cast else call.result == call.id
+
+    @invariant()
+    def no_unsent_call_is_forgotten(self):
+        for call in self.pending.calls.values():
+            if call.state.name == "UNSENT":
+                assert call.queued or call.asking or call.wake_at < math.inf
+
+    def teardown(self):
+        for call in self.pending.calls.values():
+            call.troubled |= call.heard_at < math.inf
+        self.pending.close()
+        assert all(call.endings == 1 for call in self.calls)
+        self.each_ending_tells_the_truth()
+
+
+TestPendingCalls = World.TestCase
+TestPendingCalls.settings = settings(max_examples=600, stateful_step_count=20)

@@ -1,0 +1,210 @@
+"""Servers that are busy, closing or crashing."""
+
+import threading
+import time
+from collections import Counter
+
+import pytest
+
+from pyamqprpc import ServerLost, rpc
+from pyamqprpc._rpc import handoff, service
+from tests.kit import metric, wait_until
+
+from .kit import WAIT, Desk, confirmed, discarded, payload, queue, results
+
+
+def test_a_method_outlasts_ten_heartbeats_the_last_of_them_in_a_drain(
+    serve, client, admin, background
+):
+    desk = serve(bus={"heartbeat": 1})
+    future = client.submit("hold", tag=1)
+    desk.wait_for(1)
+    time.sleep(5)
+    closing = background(desk.bus.close)
+    time.sleep(5)
+    desk.gate.set()
+    assert results([future, closing]) == [1, None]
+    assert (desk.started, admin.depth("desk")) == ([1], 0)
+    assert metric(desk.registry, "reconnects_total") == 0
+
+
+def test_a_closing_server_finishes_what_it_holds_and_takes_no_more(
+    serve, client, amqp_bus, admin, background
+):
+    old = serve("old", server="old", workers=1)
+    held = client.submit("hold", tag="running")
+    old.wait_for("running")
+    waiting = client.options(server="old").submit("note", tag="waiting")
+    wait_until(lambda: queue(admin, "desk.old")["messages_unacknowledged"])
+    closing = background(old.server.close)
+    wait_until(lambda: not queue(admin, "desk")["consumers"])
+    later = client.submit("note", tag="later")
+    confirmed(amqp_bus)
+    assert not closing.done()
+    old.gate.set()
+    assert results([held, waiting, closing]) == ["running", "old", None]
+    serve("new")
+    assert later.result(WAIT) == "new"
+    assert not queue(admin, "desk.old")["messages"]
+
+
+def test_what_outlasts_the_drain_is_as_if_the_server_had_died(serve, client, amqp_registry):
+    old = serve(server="old", workers=1)
+    future = client.submit("hold", tag=1)
+    old.wait_for(1)
+    new = serve()
+    old.server.close(timeout=0.3)
+    assert isinstance(future.exception(WAIT), ServerLost)
+    assert new.started == []
+
+
+def test_a_method_may_close_its_own_server(amqp_bus, admin):
+    class Quitter:
+        @rpc
+        def quit(self):
+            server.close()
+            return "bye"
+
+    server = amqp_bus.serve("quitter", Quitter())
+    assert amqp_bus.client("quitter", timeout=20).call("quit") == "bye"
+    wait_until(lambda: not queue(admin, "quitter_fanout"))
+
+
+@pytest.mark.parametrize("queues", ["durable", "quorum"])
+@pytest.mark.parametrize("size", [4, 32], ids=["a backlog", "workers to spare"])
+def test_a_rolling_restart_fails_no_call_and_repeats_nothing(
+    serve, client, background, queues, size
+):
+    desks, sent, stop = [serve(bus={"queues": queues}, workers=size)], [], threading.Event()
+
+    def work(thread):
+        while not stop.is_set():
+            tag = f"{thread}-{len(sent)}"
+            sent.append(tag)
+            (client.call if thread else client.cast)("note", tag=tag)
+
+    workers = [background(work, thread) for thread in range(12)]
+    try:
+        for round in range(6):
+            wait_until(lambda: len(desks[-1].started) > 30)
+            old = desks[-1]
+            if round % 2:  # with and without a gap between the two
+                old.bus.close()
+            desks.append(serve(workers=size))  # it takes the queue as it finds it
+            old.bus.close()
+    finally:
+        stop.set()
+    results(workers)
+    wait_until(lambda: sum(len(desk.started) for desk in desks) >= len(sent))
+    assert Counter(tag for desk in desks for tag in desk.started) == Counter(sent)
+
+
+def test_a_busy_server_leaves_requests_in_the_queue(serve, client, amqp_bus, admin, monkeypatch):
+    monkeypatch.setattr(service, "STUCK", 600)
+    busy = serve("busy", workers=2)
+    held = [client.submit("hold", tag=n) for n in range(2)]
+    busy.wait_for(0, 1)
+    rest = [client.submit("note", tag=n) for n in range(10)]
+    confirmed(amqp_bus)
+    serve("idle")
+    assert results(rest) == ["idle"] * 10
+    busy.gate.set()
+    assert results(held) == [0, 1]
+
+
+def test_a_server_busy_with_its_own_calls_gives_the_topics_back(serve, client, admin):
+    busy = serve("busy", server="busy", workers=1)
+    held = client.options(server="busy").submit("hold", tag=0)
+    busy.wait_for(0)
+    stuck = client.submit("note", tag=1)
+    wait_until(lambda: queue(admin, "desk")["messages"])
+    idle = serve("idle")
+    assert stuck.result(WAIT) == "idle"
+    idle.server.close()
+    busy.gate.set()
+    assert (held.result(WAIT), client.call("note", tag=2)) == (0, "busy")
+
+
+def test_a_lone_server_that_is_always_busy_with_its_own_calls_still_serves_the_topic(
+    amqp_bus, amqp_connect, monkeypatch, background
+):
+    class Slow(Desk):
+        @rpc
+        def slow(self):
+            time.sleep(0.15)
+
+    monkeypatch.setattr(service, "STUCK", 0.02)
+    desk = Slow()
+    amqp_connect().serve("desk", desk, server="a", workers=1)
+    own = [amqp_bus.client("desk", server="a").submit("slow") for _ in range(100)]
+    own[0].result(WAIT)
+    amqp_bus.client("desk").call("note", tag=1)
+    assert sum(future.done() for future in own) < 50
+
+
+def test_a_caller_that_dies_with_100_calls_open_holds_up_nobody(desk, client, spawn, admin):
+    child = spawn("""
+        import pyamqprpc
+        client = pyamqprpc.connect().client("desk", timeout=200)
+        futures = [client.submit("hold", tag=n) for n in range(100)]
+        input()
+    """)
+    wait_until(lambda: queue(admin, "desk")["messages"] == 100)
+    child.kill()
+    admin.delete_queue(queue(admin, "reply_")["name"])  # as its expiry will
+    desk.gate.set()
+    assert client.call("echo", value=1) == 1
+    wait_until(lambda: discarded(desk.registry, "unroutable_reply") == 100)
+    assert queue(admin, "desk")["messages"] == 0
+
+
+# Forks a new server whenever the last has died, as a supervisor would start one.
+CRASHING = """
+import os, signal, sys, time
+import pyamqprpc
+
+class Fragile:
+    @pyamqprpc.rpc
+    def crash(self, tag):
+        os.write(1, f"crash {tag}\\n".encode())
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    @pyamqprpc.rpc(idempotent=True)
+    def slow(self, tag):
+        time.sleep(0.4)
+        os.write(1, f"done {tag}\\n".encode())
+        return tag
+
+while os.fork():
+    os.wait()
+bus = pyamqprpc.connect()
+bus.serve("desk", Fragile())
+bus.wait()
+"""
+
+
+@pytest.mark.parametrize("queues", ["durable", "quorum"])
+def test_a_request_that_crashes_each_server_is_stopped_and_bystanders_run(
+    serve, client, amqp_bus, spawn, admin, queues
+):
+    serve(bus={"queues": queues}).bus.close()
+    client.cast("slow", tag="before")
+    once = client.submit("crash", tag="once")
+    client.cast("crash", tag="cast")
+    again = client.options(idempotent=True).submit("crash", tag="again")
+    bystander = client.submit("slow", tag="call")
+    client.cast("slow", tag="behind")
+    confirmed(amqp_bus)
+    servers = spawn(CRASHING)
+    assert isinstance(once.exception(WAIT), ServerLost)
+    with pytest.raises(ServerLost, match="5 servers were lost"):
+        again.result(2 * WAIT)
+    assert bystander.result(WAIT) == "call"
+    parked = wait_until(lambda: queue(admin, "desk_parked") and admin.get("desk_parked"))
+    assert payload(parked)["args"] == {"tag": "cast"}
+    assert client.call("slow", tag="last") == "last"
+    lines = Counter(iter(servers.readline, "done last"))
+    assert lines["done before"] and lines["done behind"]
+    assert lines["crash once"] <= 1
+    assert 3 <= lines["crash cast"] <= handoff.MAX_ATTEMPTS >= lines["crash again"] >= 3
+    assert (admin.depth("desk"), admin.depth("desk_parked")) == (0, 0)
