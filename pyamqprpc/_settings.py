@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import ssl
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ MAX_EXCHANGE_BYTES = 100
 _TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
 )
+_TLS_VERSIONS = {"tlsv1_2": ssl.TLSVersion.TLSv1_2, "tlsv1_3": ssl.TLSVersion.TLSv1_3}
 _OSLO_QUORUM_ARGUMENTS = {
     "rabbit_quorum_delivery_limit": "x-delivery-limit",
     "rabbit_quorum_max_memory_length": "x-max-in-memory-length",
@@ -27,10 +29,12 @@ _OSLO_ONLY = (
     "enable_cancel_on_failover",
     "heartbeat_in_pthread",
     "heartbeat_rate",
+    "hostname",
     "kombu_failover_strategy",
     "kombu_missing_consumer_retry_timeout",
     "kombu_reconnect_delay",
     "kombu_reconnect_splay",
+    "processname",
     "rabbit_interval_max",
     "rabbit_qos_prefetch_count",
     "rabbit_retry_backoff",
@@ -95,6 +99,10 @@ def read(
     tls = query.flag("ssl", addresses[0].tls or (brokers.oslo and ssl_context is not None))
     if addresses[0].tls and not tls:
         raise ConfigError("the broker URL says both amqps:// and ssl=false")
+    if (query.text("rabbit_login_method") or "PLAIN").upper() not in ("PLAIN", "AMQPLAIN"):
+        raise ConfigError("rabbit_login_method in the broker URL must be PLAIN or AMQPLAIN")
+    if not query.flag("ssl_enforce_hostname_verification", True):
+        raise ConfigError("only an ssl_context can turn ssl_enforce_hostname_verification off")
     heartbeat = query.number("heartbeat_timeout_threshold", query.number("heartbeat", heartbeat))
     settings = Settings(
         addresses=tuple(replace(address, tls=tls) for address in addresses),
@@ -109,7 +117,10 @@ def read(
     )
     for key in query.unread:
         if not (brokers.oslo and key in _OSLO_ONLY):
-            raise ConfigError(f"the broker URL has the option {key!r:.60}, which is not supported")
+            # What has no value may be the rest of a password, cut off at a question mark.
+            what = f"the option {key!r:.60}" if brokers.options[key] else "an option with no value"
+            where = "" if brokers.oslo else " with amqp:// (oslo's options need rabbit://)"
+            raise ConfigError(f"the broker URL has {what}, which is not supported{where}")
     return settings
 
 
@@ -120,44 +131,54 @@ class _Query:
         self.unread = dict(options)
 
     def text(self, key: str) -> str | None:
-        return self.unread.pop(key, "").strip() or None
+        return self.unread.pop(key, None) or None
 
     def flag(self, key: str, default: bool = False) -> bool:
-        try:
-            return _TRUTH[(self.text(key) or str(default)).lower()]
-        except KeyError:
-            raise ConfigError(f"{key} in the broker URL must be true or false") from None
+        value = _TRUTH.get(self.unread.pop(key, str(default)).lower())
+        if value is None:
+            raise ConfigError(f"{key} in the broker URL must be true or false")
+        return value
 
     def number(self, key: str, default: int = 0) -> int:
-        text = self.text(key)
-        try:
-            return default if text is None else int(text)
-        except ValueError:
-            raise ConfigError(f"{key} in the broker URL must be a whole number") from None
+        text = self.unread.pop(key, None)
+        if text is not None and not re.fullmatch("[0-9]{1,18}", text):
+            raise ConfigError(f"{key} in the broker URL must be a whole number")
+        return default if text is None else int(text)
 
 
 def _tls_context(tls: bool, given: object, query: _Query) -> ssl.SSLContext | None:
     ca, cert, key = (query.text(f"ssl_{kind}_file") for kind in ("ca", "cert", "key"))
+    least = _TLS_VERSIONS.get((query.text("ssl_version") or "TLSv1_2").lower())
+    if least is None:
+        raise ConfigError("ssl_version in the broker URL must be TLSv1_2 or TLSv1_3")
     if not tls:
         if given is not None or ca or cert or key:
-            raise ConfigError("TLS settings were given, but the broker URL is not amqps://")
+            raise ConfigError("TLS settings need a broker URL with amqps:// or ssl=true")
         return None
     if given is not None:
-        if not isinstance(given, ssl.SSLContext):
-            raise ConfigError(f"ssl_context must be an ssl.SSLContext, not {type(given).__name__}")
-        if ca or cert or key:
-            raise ConfigError("give either ssl_context or ssl_*_file in the broker URL, not both")
+        if not isinstance(given, ssl.SSLContext) or given.protocol == ssl.PROTOCOL_TLS_SERVER:
+            raise ConfigError(
+                "ssl_context must be a client's ssl.SSLContext: see ssl.create_default_context"
+            )
+        if ca or cert or key or least > ssl.TLSVersion.TLSv1_2:
+            raise ConfigError("give either ssl_context or ssl_* options in the URL, not both")
         return given
     if key and not cert:
         raise ConfigError("the broker URL has ssl_key_file but no ssl_cert_file")
     try:
         context = ssl.create_default_context(cafile=ca)
         if cert:
-            context.load_cert_chain(cert, key)
+            context.load_cert_chain(cert, key, _no_passphrase)
     except (OSError, ValueError) as error:
         files = ", ".join(filter(None, (ca, cert, key)))
         raise ConfigError(f"cannot load the TLS files {files}: {error}") from error
+    context.minimum_version = least
     return context
+
+
+def _no_passphrase() -> str:
+    """Without this, OpenSSL would wait for one on the terminal."""
+    raise ValueError("the key is encrypted, so load it into an ssl_context")
 
 
 def _own_flags(queues: str) -> Flags:
@@ -177,10 +198,13 @@ def _oslo_flags(queues: str | None, query: _Query) -> Flags:
     arguments: dict[str, object] = {"x-ha-policy": "all"} if query.flag("rabbit_ha_queues") else {}
     if quorum:
         arguments = {"x-queue-type": "quorum"} | {key: n for key, n in limits.items() if n}
+    auto_delete = query.flag("amqp_auto_delete")
+    if quorum and auto_delete:
+        raise ConfigError("quorum queues cannot go with amqp_auto_delete in the broker URL")
     return Flags(
         durable_queues=durable,
         queue_arguments=arguments,
         durable_exchange=durable,
         durable_fanout=query.flag("rabbit_transient_quorum_queue"),
-        auto_delete=query.flag("amqp_auto_delete"),
+        auto_delete=auto_delete,
     )

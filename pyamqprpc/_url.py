@@ -1,5 +1,7 @@
 """Broker URLs. No error raised here quotes the URL, since any part might be a password."""
 
+import contextlib
+import ipaddress
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,10 +10,15 @@ from urllib.parse import parse_qsl, unquote
 from ._errors import ConfigError
 
 _SCHEMES = ("amqp", "amqps", "rabbit", "kombu")  # the last is oslo's other name for "rabbit"
-_URL = re.compile(r"(?P<scheme>[A-Za-z]+)://(?P<hosts>[^/?#]*)(?P<rest>.*)", re.DOTALL)
-_HOST = re.compile(r"(?:\[(?P<ipv6>[0-9A-Fa-f:.]+)\]|(?P<name>[\w.-]*))(?::(?P<port>[0-9]{1,5}))?")
-_NEXT_URL = re.compile(rf"\s*[,;\s]\s*(?=(?:{'|'.join(_SCHEMES)})://)", re.IGNORECASE)
-_ESCAPING = "in a user name, password or vhost, write / ? # , @ % as %2F %3F %23 %2C %40 %25"
+_QUOTES = "\"'`\u2018\u2019\u201c\u201d<>"
+_URL = re.compile(r"(?P<scheme>[A-Za-z]+)://(?P<hosts>[^/?#]*)(?P<rest>.*)")
+_HOST = re.compile(r"(?:\[(?P<ipv6>[\w:.%-]+)\]|(?P<name>[\w.-]+))(?::(?P<port>[0-9]{1,5}))?")
+_NEXT_URL = re.compile(rf"[,;\s](?=[{_QUOTES}]?(?:{'|'.join(_SCHEMES)})://)", re.IGNORECASE)
+_PADDING = re.compile(r"\A[\s\ufeff\u200b]+|[\s\u200b,;]+\Z")
+_ESCAPING = (
+    "in a user name, password or vhost, write / ? # , @ % and a space as %2F %3F %23 %2C %40 %25 "
+    "and %20"
+)
 
 
 @dataclass(frozen=True)
@@ -39,7 +46,7 @@ def parse(urls: str | Sequence[str]) -> Brokers:
     texts = [urls] if isinstance(urls, str) else urls
     if not isinstance(texts, (list, tuple)) or not all(isinstance(text, str) for text in texts):
         raise ConfigError("the broker URL must be text, or a list of texts")
-    parts = [_parse_one(url) for text in texts for url in _NEXT_URL.split(text.strip())]
+    parts = [_parse_one(_trim(url)) for text in texts for url in _split(text)]
     if not parts:
         raise ConfigError("the list of broker URLs is empty")
     addresses = tuple(address for part in parts for address in part.addresses)
@@ -50,54 +57,93 @@ def parse(urls: str | Sequence[str]) -> Brokers:
     return Brokers(addresses, parts[0].options, parts[0].oslo)
 
 
+def _split(text: str) -> list[str]:
+    """Quotes may stand round the whole, or round each URL."""
+    urls = _NEXT_URL.split(_PADDING.sub("", text))
+    return urls if _trim(urls[0])[:1] not in _QUOTES else _NEXT_URL.split(_trim(text))
+
+
+def _trim(text: str) -> str:
+    """Take off what copying, or a file of settings, leaves round a URL."""
+    text = _PADDING.sub("", text)
+    return text[1:-1].strip() if text and text[0] in _QUOTES and text[-1] in _QUOTES else text
+
+
 def _parse_one(url: str) -> Brokers:
+    if not url.isprintable():
+        raise ConfigError("the broker URL has a line break, or a character that cannot be printed")
     match = _URL.fullmatch(url)
     scheme = match["scheme"].lower() if match else ""
     if not match or scheme not in _SCHEMES:
         raise ConfigError("the broker URL must start with amqp://, amqps:// or rabbit://")
     if "@" in match["rest"] or "#" in match["rest"]:
         raise ConfigError(f"the broker URL has @ or # after the end of its host; {_ESCAPING}")
+    oslo = not scheme.startswith("amqp")
     path, _, query = match["rest"].partition("?")
-    if path != "//" and "/" in path[1:]:
-        raise ConfigError(f"the vhost in the broker URL has a slash; {_ESCAPING}")
-    vhost = _unescape(path[1:]) or "/"
-    if len(vhost.encode()) > 255:
-        raise ConfigError("the vhost in the broker URL is longer than the limit of 255 bytes")
+    vhost = _parse_vhost(path[1:], oslo)
     hosts = [host.strip() for host in match["hosts"].split(",")]
     if len(hosts) > 1 and not all(hosts):
-        raise ConfigError("the broker URL has a comma with no host beside it")
+        raise ConfigError(f"the broker URL has a comma with no host beside it; {_ESCAPING}")
     if len({"@" in host for host in hosts}) > 1:
         raise ConfigError(
             f"some hosts in the broker URL have credentials and some have none: "
             f"give each host its own; {_ESCAPING}"
         )
     addresses = tuple(_parse_host(host, vhost, scheme == "amqps") for host in hosts)
-    options = dict(parse_qsl(query, keep_blank_values=True))
-    return Brokers(addresses, options, oslo=not scheme.startswith("amqp"))
+    pairs = {(key.strip().lower(), text.strip()) for key, text in parse_qsl(query, True)}
+    if len(dict(pairs)) < len(pairs):
+        raise ConfigError("the broker URL gives an option twice, with different values")
+    return Brokers(addresses, dict(sorted(pairs)), oslo)
+
+
+def _parse_vhost(text: str, oslo: bool) -> str:
+    # To oslo, "host//nova" is the vhost "/nova". AMQP's clients disagree about it.
+    if text != "/" and (text.endswith("/") or ("/" in text and not oslo)):
+        raise ConfigError(f"the vhost in the broker URL has a slash: remove it, or, {_ESCAPING}")
+    if re.search(f"[,;&={_QUOTES}]", text):
+        raise ConfigError(
+            "the vhost in the broker URL has a quote or one of , ; & =: put hosts before it and "
+            "options behind a ?, or percent-encode it"
+        )
+    vhost = _unescape(text) or "/"
+    if len(vhost.encode()) > 255:
+        raise ConfigError("the vhost in the broker URL is longer than the limit of 255 bytes")
+    return vhost
 
 
 def _parse_host(text: str, vhost: str, tls: bool) -> Address:
     credentials, at, place = text.rpartition("@")
     user, colon, password = credentials.partition(":") if at else ("guest", ":", "guest")
     if not user or not colon:
-        raise ConfigError("the credentials in the broker URL must be written user:password@")
-    match = _HOST.fullmatch(place)
-    port = int(match["port"] or (5671 if tls else 5672)) if match else 0
-    if not match or not 0 < port < 65536:
         raise ConfigError(
-            "the broker URL has a bad host or port: write host, host:port or [IPv6]:port, "
-            "with a port from 1 to 65535"
+            f"the credentials in the broker URL must be written user:password@; {_ESCAPING}"
         )
-    host = match["ipv6"] or match["name"] or "localhost"
-    try:
-        host.encode("idna")
-    except UnicodeError:
-        raise ConfigError("a host name in the broker URL has an empty or overlong part") from None
-    return Address(host, port, _unescape(user), _unescape(password), vhost, tls)
+    if match := _HOST.fullmatch(place):
+        port = int(match["port"] or (5671 if tls else 5672))
+        if 0 < port < 65536 and (host := _checked_host(match["name"], match["ipv6"])):
+            return Address(host, port, _unescape(user), _unescape(password), vhost, tls)
+    raise ConfigError(
+        "the broker URL has a bad or missing host or port: write host, host:port or [IPv6]:port, "
+        "with a port from 1 to 65535"
+    )
+
+
+def _checked_host(name: str | None, ipv6: str) -> str | None:
+    with contextlib.suppress(ValueError):
+        if name is None:
+            return str(ipaddress.IPv6Address(ipv6.replace("%25", "%", 1)))
+        if name.strip("0123456789."):
+            return name.encode("idna").decode().lower()
+        return str(ipaddress.IPv4Address(name))  # the resolver would take "5672" for an address
+    return None
 
 
 def _unescape(text: str) -> str:
-    try:
-        return unquote(text.encode(), errors="strict")
-    except UnicodeError:
-        raise ConfigError(f"the broker URL has a %-escape that is not UTF-8; {_ESCAPING}") from None
+    """A lone % is taken as it stands, unless it sits beside an escape: one of them is a mistake."""
+    if text != text.strip():
+        raise ConfigError(f"the broker URL has a stray space; {_ESCAPING}")
+    escapes = len(re.findall("%[0-9A-Fa-f]{2}", text))
+    if escapes in (0, text.count("%")):
+        with contextlib.suppress(UnicodeError):  # it holds the text, so it must not be chained
+            return unquote(text, errors="strict")
+    raise ConfigError(f"the broker URL has a % that is no escape of UTF-8; {_ESCAPING}")

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import re
 import time
 import uuid
@@ -10,25 +11,36 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import pika
-from pika.exceptions import AMQPError
+from pika.exceptions import AMQPError, ConnectionOpenAborted
 
 from .._settings import Settings
 from .._url import Address
 from .._version import __version__
+from .channel import Queue
 
 IO_THREAD = "pyamqprpc-io"
 HEAD_START = 0.25  # that each host gets before the next is tried beside it
 TICK = 0.02
+PATIENCE = 2.0  # that `connect` has for the other hosts, once one has refused it
 
-_HOPELESS = re.compile(r"ACCESS_REFUSED|NOT_ALLOWED - (?!.*limit)|CERTIFICATE|ALERT|WRONG_VERSION")
+# By the text, since pika's classes are guesses and older releases keep no cause.
+_REFUSAL = re.compile(
+    r"ACCESS_REFUSED|NOT_ALLOWED - (?!.*limit \(\d+\) is reached)"
+    r"|\[SSL(?!: (UNEXPECTED_EOF|TLSV1_ALERT_INTERNAL_ERROR|TLSV1_ALERT_USER_CANCELLED))"
+)
+_HINTS = {
+    "WRONG_VERSION_NUMBER|record layer failure": "does that port speak TLS?",
+    "CERTIFICATE_REQUIRED|ALERT_UNKNOWN_CA|ALERT_BAD_CERT": "it needs a good client certificate",
+    r"^(IncompatibleProtocol|FrameTooLarge)Error(?!.*\[SSL)": "does that port want TLS?",
+}
 
 
 class DialFailed(Exception):
-    """No host let us in. It is ``hopeless`` if the credentials, vhost or TLS were refused."""
+    """No host let us in. It is ``hopeless`` if one refused the credentials, vhost or TLS."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, hopeless: bool = False) -> None:
         super().__init__(text)
-        self.hopeless = bool(_HOPELESS.search(text))
+        self.hopeless = hopeless
 
 
 def dial(
@@ -61,6 +73,22 @@ def refuses_transient_queues(settings: Settings, address: Address) -> bool:
     return False
 
 
+def declare_apart(settings: Settings, address: Address, queue: Queue) -> bool:
+    """Try to declare a transient queue, and return whether the broker forbids such queues.
+
+    That refusal ends the whole connection, so this blocks on one of its own.
+    """
+    warnings.filterwarnings("ignore", "BlockingConnection is deprecated", module=__name__)
+    try:
+        with pika.BlockingConnection(_parameters(settings, address)) as connection:
+            connection.channel().queue_declare(
+                queue.name, auto_delete=queue.auto_delete, arguments=dict(queue.arguments)
+            )
+    except Exception as error:
+        return "transient_nonexcl_queues" in str(error)
+    return False
+
+
 def _parameters(settings: Settings, address: Address) -> Any:
     context = settings.ssl_context
     properties = {"product": "pyamqprpc", "version": __version__, "connection_name": settings.name}
@@ -78,7 +106,10 @@ def _parameters(settings: Settings, address: Address) -> Any:
 
 
 class _Race:
-    """Starts an attempt for each host in turn, on one loop, and keeps the first to succeed."""
+    """Starts an attempt for each host in turn, on one loop, and keeps the first to succeed.
+
+    Only the I/O thread uses it.
+    """
 
     def __init__(
         self, addresses: Sequence[Address], go_on: Callable[[], bool], first_time: bool
@@ -89,8 +120,10 @@ class _Race:
         self._first_time = first_time
         self._attempts: dict[int, Any] = {}  # those under way, by the index of their host
         self._failures: list[str] = []
+        self._refused = False
         self._started = 0
         self._next_at = 0.0
+        self._give_up_at = math.inf
         self._over = False
 
     def create_connection(self, configs: Any, on_done: Any, custom_ioloop: Any) -> None:
@@ -98,50 +131,60 @@ class _Race:
         self._timer = self._loop.call_later(0, self._tick)
 
     def _tick(self) -> None:
-        if not self._go_on():
-            self._end()
-        if not self._over and self._started < len(self._configs):  # noqa: SIM102
-            if not self._attempts or time.monotonic() >= self._next_at:
-                self._start(self._started)
+        now = time.monotonic()
+        self._over |= not self._go_on() or self.winner is not None or now > self._give_up_at
+        if self._over:
+            for attempt in list(self._attempts.values()):
+                if not attempt.is_closing and not attempt.is_closed:
+                    attempt.close()
+        elif self._started < len(self._configs) and (not self._attempts or now >= self._next_at):
+            self._start(self._started)
         if self._attempts:
             self._timer = self._loop.call_later(TICK, self._tick)
         elif self.winner:
             self._on_done(self.winner[0])
         else:
-            self._on_done(DialFailed("; ".join(self._failures) or "no answer"))
+            self._on_done(DialFailed("; ".join(self._failures) or "no answer", self._refused))
 
     def _start(self, index: int) -> None:
         self._started += 1
         self._next_at = time.monotonic() + HEAD_START
-        self._attempts[index] = pika.SelectConnection.create_connection(
-            [self._configs[index]], functools.partial(self._finished, index), self._loop
+        finished = functools.partial(self._finished, index)
+        self._attempts[index] = pika.SelectConnection(
+            self._configs[index], finished, finished, finished, self._loop
         )
 
-    def _finished(self, index: int, outcome: Any) -> None:
+    def _finished(self, index: int, connection: Any, error: BaseException | None = None) -> None:
+        """An attempt has opened, failed or closed."""
+        if index not in self._attempts:
+            return
+        if error is None and self.winner:  # a close second, which must not wait for a goodbye
+            connection._terminate_stream(ConnectionOpenAborted())
+            return
         del self._attempts[index]
-        address = self._addresses[index]
-        if not isinstance(outcome, BaseException):
-            self.winner = (outcome, address)
-            self._end()
+        if error is None:
+            self.winner = (connection, self._addresses[index])
         elif not self._over:
-            self._failures.append(f"{address}: {_explain(outcome)}")
-            if self._first_time and _HOPELESS.search(self._failures[-1]):
-                self._end()
+            cause = _explain(error)
+            self._failures.append(f"{self._addresses[index]}: {cause}")
+            self._refused |= bool(_REFUSAL.search(cause))
+            if self._refused and self._first_time:
+                self._give_up_at = min(self._give_up_at, time.monotonic() + PATIENCE)
         self._loop.remove_timeout(self._timer)
         self._timer = self._loop.call_later(0, self._tick)
-
-    def _end(self) -> None:
-        if not self._over:
-            self._over = True
-            for attempt in list(self._attempts.values()):
-                attempt.abort()
 
 
 def _explain(error: Any) -> str:
     """The cause inside pika's wrappers."""
+    if isinstance(error, ConnectionOpenAborted):  # by pika's own timer
+        return "no answer"
+    if isinstance(error, AMQPError) and error.args and isinstance(error.args[0], Exception):
+        error = error.args[0]
     error = getattr(error, "exceptions", [error])[-1]
     error = getattr(error, "exception", error)
-    return repr(error) if isinstance(error, AMQPError) else f"{type(error).__name__}: {error}"
+    text = repr(error) if isinstance(error, AMQPError) else f"{type(error).__name__}: {error}"
+    text = text.replace("\\", "")  # of reprs within reprs
+    return text + "".join(f" ({hint})" for sign, hint in _HINTS.items() if re.search(sign, text))
 
 
 def _keep_record(record: logging.LogRecord) -> bool:

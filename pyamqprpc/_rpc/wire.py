@@ -1,5 +1,6 @@
 """oslo.messaging's wire format, and that of its ancestors. No I/O, threads or clock."""
 
+import contextlib
 import json
 import traceback
 from collections.abc import Mapping
@@ -198,12 +199,11 @@ def verdict(error: Error) -> str:
 
 def failure(error: BaseException, room: int | None = None) -> str:
     """The failure for what a method raised, with each text cut to ``room`` if that is given."""
-    try:
-        message = str(error)
-    except Exception:
-        message = "(its text cannot be printed)"
-    lines = traceback.format_exception(error)
-    args, kwargs = [_plain(arg) for arg in error.args], _plain(getattr(error, "kwargs", {}))
+    message, lines = _printed(error), traceback.format_exception(error)
+    # oslo's callers build the exception anew from these two.
+    args, kwargs = [_plain(arg) for arg in error.args], {}
+    with contextlib.suppress(Exception):  # most have none, and any may be something else
+        kwargs = {str(key): _plain(value) for key, value in error.kwargs.items()}  # type: ignore[attr-defined]
     if room is not None:
         message = message[:room]
         lines, args, kwargs = ["".join(lines)[:room]], [message], {}
@@ -215,13 +215,19 @@ def _plain(value: object) -> object:
     try:
         _json.dumps(value, "")
     except EncodeError:
-        return f"<{type(value).__name__}>"
+        return _printed(value)
     return value
+
+
+def _printed(value: object) -> str:
+    try:
+        return str(value)
+    except Exception:
+        return "(its text cannot be printed)"
 
 
 def _failure(
     name: str, module: str, message: str, tb: list[str], args: object, kwargs: object, kind: str
 ) -> str:
-    kwargs = kwargs if isinstance(kwargs, dict) else {}
     detail = {"class": name, "module": module, "message": message, "tb": tb}
     return json.dumps({**detail, "args": args, "kwargs": kwargs, _VERDICT: kind})
