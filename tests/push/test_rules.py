@@ -1,6 +1,7 @@
 """The merge rules and the queue of changes, with no broker, thread or clock."""
 
 import math
+import random
 import tracemalloc
 
 import pytest
@@ -21,6 +22,7 @@ from pyamqprpc._push.events import EVERYTHING
 from pyamqprpc._push.resource import Value
 
 IDS = "ab"
+KINDS = ["update", "update", "changed", "delete"]
 ids = st.sampled_from(IDS)
 
 
@@ -70,7 +72,7 @@ class World(RuleBasedStateMachine):
             id: v for id, v in self.source().items() if self.cache.everything or self.counts[id]
         }
 
-    @rule(id=ids, kind=st.sampled_from(["update", "update", "changed", "delete"]))
+    @rule(id=ids, kind=st.sampled_from(KINDS))
     def commit(self, id, kind):
         self.revisions[id] += 1
         value = None if kind == "delete" else Value(self.revisions[id], str(len(self.history[id])))
@@ -79,7 +81,7 @@ class World(RuleBasedStateMachine):
             self.events.append((id, value if kind == "update" else None))
 
     @precondition(lambda self: self.rollbacks)
-    @rule(id=ids, steps=st.integers(1, 3), published=st.booleans())
+    @rule(id=ids, steps=st.integers(0, 2), published=st.booleans())
     def roll_back(self, id, steps, published):
         """As a restore from a backup does, which outlasts the events that were on their way."""
         while self.events:
@@ -177,6 +179,34 @@ class World(RuleBasedStateMachine):
             if change.new:
                 self.replayed[change.id] = change.new
 
+    @rule(seed=st.integers(0, 2**32))
+    def scramble(self, seed):
+        """Many steps for the price of one, mostly on one id: the races are a dozen steps deep."""
+        chance = random.Random(seed)
+        pick, id = chance.choice, chance.choice(IDS)
+        steps = [
+            (6, lambda: self.commit(id, pick(KINDS))),
+            (6, lambda: self.events and self.deliver(pick(range(6)), chance.random() < 0.2)),
+            (10, lambda: self.fetch(1)),
+            (3, lambda: self.handle(pick([False, True]))),
+            (2, lambda: self.wait(pick([0.1, 1]))),
+            (2, self.bind),
+            (2, self.audit),
+            (1, lambda: self.cache.flight and self.fail_fetch()),
+            (0.3, lambda: pick([self.lose_events, self.lose_bindings])()),
+            (0.5, lambda: self.cache.everything or pick([self.subscribe, self.unsubscribe])(id)),
+            (self.rollbacks, lambda: self.roll_back(id, pick([0, 1, 2]), chance.random() < 0.8)),
+        ]
+        weights, actions = zip(*steps, strict=True)
+        for _ in range(5):
+            if not self.counts[id]:
+                self.subscribe(id)
+            for action in chance.choices(actions, weights, k=chance.randint(5, 25)):
+                action()
+                self.never_goes_back()
+                self.is_right_when_it_has_no_reason_to_doubt()
+            self.settle()
+
     @invariant()
     def never_goes_back(self):
         for id, entry in self.cache.entries.items():
@@ -192,16 +222,16 @@ class World(RuleBasedStateMachine):
     @rule()
     def settle(self):
         """Time moves only to when the cache asks to be woken, so a forgotten timer shows."""
-        for _ in range(200):
+        for _ in range(100):
             while self.events:
                 self.deliver(0, again=False)
-            self.bind()
             if self.binding:
-                continue
-            self.binding = self.cache.take_unbound()
+                self.bind()
+            self.bind()
+            self.handling = self.handling or self.changes.take(self.now)
             if self.binding or self.cache.flight or self.cache.next_fetch(self.now):
                 self.fetch(1)
-            elif self.handling or (self.handle(fails=False) or self.handling):
+            elif self.handling:
                 self.handle(fails=False)
             elif (due := min(self.cache.due(self.now), self.changes.due)) < math.inf:
                 self.now = due

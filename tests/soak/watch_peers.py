@@ -145,7 +145,15 @@ class Agent:
 
     def differences(self, source):
         if not self.watch.synced:
-            yield f"{self.name} is not synced"
+            syncer, link = self.watch._syncer, self.watch._link
+            state = {
+                "connected": link.connection is not None,
+                "blocked": link.blocked,
+                "bound": not syncer.down_since,
+                "fetching": self.watch._cache.flight is not None,
+                "trouble": syncer.trouble,
+            }
+            yield f"{self.name} is not synced: {state}"
             return
         cached = self.watch.snapshot()
         for what, copy, ids in [
