@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from .._amqp.closing import Closing
+from .._amqp.connection import Connection
 from .._amqp.lane import WINDOW_MESSAGES, Lane
 from .._amqp.link import Link
 from .._amqp.message import Fate, Message
@@ -221,8 +222,13 @@ class Caller:
                     self._lanes.pop(idle).close()
             describe = topology.fanout_exchange if target.fanout else topology.topic_exchange
             exchange = describe(key[0], self.link.settings.flags)
+
+            async def exists(connection: Connection) -> bool:
+                """Only servers declare it: with other flags than theirs, oslo's cannot start."""
+                return bool(await connection.find(exchange))
+
             window = 1 if on_trial else WINDOW_MESSAGES
-            self._lanes[key] = Lane(self.link, exchange.name, lambda c: c.ensure(exchange), window)
+            self._lanes[key] = Lane(self.link, exchange.name, exists, window)
         return self._lanes[key]
 
     def on_fate(self, call: Outgoing, fate: Fate, reason: str) -> None:

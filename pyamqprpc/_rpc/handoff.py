@@ -16,6 +16,7 @@ _log = logging.getLogger(__name__)
 
 MAX_ATTEMPTS = 5
 MAX_RETURNS = 3  # then it keeps its place, or a server that is always busy would never run it
+MAX_DELIVERIES = 15  # then it waits its turn no longer, as a quorum queue would drop it at 20
 PACE = 0.25
 
 
@@ -59,11 +60,11 @@ class Handoff:
         A crash takes the requests beside the guilty one down too. Those that have been through
         two go back one at a time, so that the next crash is counted against the guilty one alone.
         """
-        if job.attempts:
+        if job.attempts and job.deliveries < MAX_DELIVERIES:
             self._suspects.append(job)
             self._pace.set_in(PACE)
         else:
-            self._send(self._link.queues, job, job.intake.queue.name, 1)
+            self._send(self._link.queues, job, job.intake.queue.name, job.attempts + 1)
 
     def park(self, job: Job, why: str) -> None:
         _log.error(

@@ -41,8 +41,11 @@ class Job:
         self.is_cast = self.incoming.reply_to is None
         self.arrived = now
         self.deadline = math.inf if timeout is None or self.is_cast else now + timeout
-        self.attempts = _count(headers.get(ATTEMPTS)) if headers else 0
-        self.returns = _count(headers.get(RETURNS)) if headers else 0
+        self.attempts = self.returns = self.deliveries = 0
+        if headers:
+            self.attempts = _count(headers.get(ATTEMPTS))
+            self.returns = _count(headers.get(RETURNS))
+            self.deliveries = _count(headers.get("x-delivery-count"))  # only quorum queues count
         self.seen_before = delivery.redelivered or self.attempts > 0
         self.heartbeat: Alarm | None = None
 

@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 from prometheus_client import CollectorRegistry
@@ -36,6 +37,25 @@ def desk(serve):
 def client(amqp_bus):
     """A client of "desk", on the bus that goes through `amqp_link`."""
     return amqp_bus.client("desk", timeout=200)
+
+
+@pytest.fixture
+def broker_setting(amqp_broker):
+    """`broker_setting(name, number)` holds for the channels that are opened later in this test."""
+
+    def put(name, value):
+        # RabbitMQ 3 reads the application's settings, and 4 keeps some as persistent terms.
+        amqp_broker.eval(f"application:set_env(rabbit, {name}, {value})")
+        amqp_broker.eval(f"persistent_term:put({name}, {value})")
+
+    def change(name, value):
+        undo.callback(
+            put, name, amqp_broker.eval(f"element(2, application:get_env(rabbit, {name}))")
+        )
+        put(name, value)
+
+    with ExitStack() as undo:
+        yield change
 
 
 @pytest.fixture

@@ -149,14 +149,8 @@ def test_a_message_over_the_servers_limit_fails_alone(serve, client):
 
 
 @pytest.fixture
-def small_broker_limit(amqp_broker):
-    """3.x reads the application's setting for each new channel, and 4.x a persistent term."""
-    usual = amqp_broker.eval("application:get_env(rabbit, max_message_size, 0)")
-    limit = "application:set_env(rabbit, max_message_size, {0}), "
-    limit += "persistent_term:put(max_message_size, {0})"
-    amqp_broker.eval(limit.format(100_000))
-    yield
-    amqp_broker.eval(limit.format(usual))
+def small_broker_limit(broker_setting):
+    broker_setting("max_message_size", 100_000)
 
 
 def test_a_request_over_the_brokers_limit_fails_alone(

@@ -39,6 +39,7 @@ def test_calls_wait_out_an_outage_unless_they_time_out_or_are_cancelled(
     assert patient.result(WAIT) == "desk"
     client.cast("note", tag="last")
     desk.wait_for("patient", "last")
+    assert metric(desk.registry, "discarded_messages_total") == 0
 
 
 def test_a_call_that_outwaits_its_timeout_in_the_broker_is_not_started(serve, client, admin):
@@ -66,7 +67,11 @@ def test_a_call_that_outwaits_its_timeout_in_the_server_is_not_started(serve, cl
     assert desk.started == ["busy"]
 
 
-def test_a_topic_with_no_queue_fails_at_once(client, amqp_registry):
+@pytest.mark.parametrize("has_exchange", [False, True])
+def test_a_topic_with_no_queue_fails_at_once(client, amqp_registry, admin, has_exchange):
+    if has_exchange:
+        admin.declare_exchange("pyamqprpc", "topic")
+    client = client.options(timeout=WAIT)
     for send in (client.call, client.cast):
         with pytest.raises(Unavailable, match="desk.note: no queue") as caught:
             send("note", tag=1)

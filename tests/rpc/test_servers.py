@@ -6,11 +6,11 @@ from collections import Counter
 
 import pytest
 
-from pyamqprpc import ServerLost, rpc
-from pyamqprpc._rpc import handoff, service
+from pyamqprpc import ServerLost, Unavailable, rpc
+from pyamqprpc._rpc import handoff, job, service
 from tests.kit import metric, wait_until
 
-from .kit import WAIT, Desk, confirmed, discarded, payload, queue, results
+from .kit import WAIT, confirmed, discarded, payload, queue, results
 
 
 def test_a_method_outlasts_ten_heartbeats_the_last_of_them_in_a_drain(
@@ -26,6 +26,19 @@ def test_a_method_outlasts_ten_heartbeats_the_last_of_them_in_a_drain(
     assert results([future, closing]) == [1, None]
     assert (desk.started, admin.depth("desk")) == ([1], 0)
     assert metric(desk.registry, "reconnects_total") == 0
+
+
+def test_a_method_outlasts_the_brokers_consumer_timeout(broker_setting, serve, client, caplog):
+    broker_setting("consumer_timeout", 300)
+    broker_setting("channel_tick_interval", 100)
+    desk = serve()
+    future = client.submit("hold", tag=1)
+    while not all(f"{what} is back" in caplog.text for what in ("queue 'desk'", "reply queue")):
+        assert not future.done()
+        with pytest.raises(Unavailable):  # it needs the reply queue, but leaves it alone
+            client.options(server="none").call("note", tag=2)
+    desk.gate.set()
+    assert (future.result(WAIT), desk.started) == (1, [1])
 
 
 def test_a_closing_server_finishes_what_it_holds_and_takes_no_more(
@@ -125,21 +138,18 @@ def test_a_server_busy_with_its_own_calls_gives_the_topics_back(serve, client, a
     assert (held.result(WAIT), client.call("note", tag=2)) == (0, "busy")
 
 
-def test_a_lone_server_that_is_always_busy_with_its_own_calls_still_serves_the_topic(
-    amqp_bus, amqp_connect, monkeypatch, background
-):
-    class Slow(Desk):
-        @rpc
-        def slow(self):
-            time.sleep(0.15)
-
-    monkeypatch.setattr(service, "STUCK", 0.02)
-    desk = Slow()
-    amqp_connect().serve("desk", desk, server="a", workers=1)
-    own = [amqp_bus.client("desk", server="a").submit("slow") for _ in range(100)]
-    own[0].result(WAIT)
-    amqp_bus.client("desk").call("note", tag=1)
-    assert sum(future.done() for future in own) < 50
+def test_always_busy_servers_do_not_pass_a_request_round_for_ever(serve, client, admin):
+    desk = serve(server="a", workers=2)
+    for tag in range(2):
+        client.options(server="a").cast("hold", tag=tag)
+    desk.wait_for(0, 1)
+    for returns in (handoff.MAX_RETURNS, handoff.MAX_RETURNS - 1):
+        cast = {"method": "note", "args": {"tag": 10 + returns}}
+        admin.publish("", "desk", cast, headers={job.RETURNS: returns})
+    given_back = wait_until(lambda: admin.get("desk"))
+    assert given_back.properties.headers[job.RETURNS] == handoff.MAX_RETURNS
+    desk.gate.set()
+    desk.wait_for(0, 1, 10 + handoff.MAX_RETURNS)
 
 
 def test_a_caller_that_dies_with_100_calls_open_holds_up_nobody(desk, client, spawn, admin):
@@ -208,3 +218,15 @@ def test_a_request_that_crashes_each_server_is_stopped_and_bystanders_run(
     assert lines["crash once"] <= 1
     assert 3 <= lines["crash cast"] <= handoff.MAX_ATTEMPTS >= lines["crash again"] >= 3
     assert (admin.depth("desk"), admin.depth("desk_parked")) == (0, 0)
+
+
+def test_a_cast_does_not_wait_its_turn_until_a_quorum_queue_drops_it(serve, admin):
+    serve(bus={"queues": "quorum"}).bus.close()
+    for tag in ("waited long", "has its turn"):
+        cast = {"method": "hold", "args": {"tag": tag}, "_unique_id": tag}
+        admin.publish("", "desk", cast, headers={job.ATTEMPTS: 1})
+        for _ in range(handoff.MAX_DELIVERIES if tag == "waited long" else 0):
+            with admin.channel() as channel:  # as a server that crashes
+                wait_until(lambda: channel.basic_get("desk")[0])
+    wait_until(lambda: admin.depth("desk") == 2)
+    serve().wait_for("waited long", "has its turn")
