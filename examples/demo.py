@@ -169,4 +169,6 @@ if __name__ == "__main__":
         status = f"{type(error).__name__}: {error}"
     except KeyboardInterrupt:
         status = 130
+    except BrokenPipeError:  # from `| head`
+        os._exit(141)
     sys.exit(status)
