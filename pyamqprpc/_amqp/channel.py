@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from pika import spec
 
 from . import frames
-from .tasks import Promise
+from .tasks import Alarm, Promise
 
 if TYPE_CHECKING:
     from .connection import Connection
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 
 LINK_LOST, ACCESS_REFUSED, NOT_FOUND, PRECONDITION_FAILED = 0, 403, 404, 406
+LINGER = 30.0
 
 
 class Refused(Exception):
@@ -203,7 +204,8 @@ class Channel:
 
     def release(self, error: Refused) -> None:
         """The broker will send nothing more on this channel."""
-        self.connection.channels.pop(self.number, None)
+        if self.connection.channels.get(self.number) is self:
+            del self.connection.channels[self.number]
         self._shut(error)
         self.closed.resolve(None)
 
@@ -252,10 +254,15 @@ class Channel:
         if method.NAME == "Channel.Close":
             answer = spec.Channel.CloseOk()  # type: ignore[no-untyped-call, unused-ignore]
             self.connection.output.append(frames.method(self.number, answer))
-            if not self.error:  # else our own close crossed it, and will be answered too
-                self.release(Refused(method.reply_code, str(method.reply_text)))
+            refusal = Refused(method.reply_code, str(method.reply_text))
+            if self.error:  # our own close crossed it; its number stays taken in case of an answer
+                self.closed.resolve(None)
+                Alarm(self.connection.clock, lambda: self.release(refusal)).set_in(LINGER)
+            else:
+                self.release(refusal)
         elif method.NAME == "Channel.CloseOk":
-            self.release(Refused(LINK_LOST, "the channel was closed"))
+            if self.error:  # else it is for an earlier channel of this number
+                self.release(self.error)
         elif method.NAME == "Basic.Cancel":
             if method.consumer_tag.encode() in self._consumers:
                 self._close(Refused(NOT_FOUND, "the broker deleted its queue, or cancelled it"))

@@ -62,12 +62,6 @@ class Connection:
     def ended(self) -> bool:
         return bool(self._impl.is_closed)
 
-    @property
-    def major_version(self) -> int:
-        """RabbitMQ's, or 0 for another broker."""
-        server = self._impl.server_properties or {}
-        return int(server["version"].split(".")[0]) if server.get("product") == "RabbitMQ" else 0
-
     def channel(self) -> Channel:
         number = next(n for n in itertools.count(1) if n not in self.channels)
         if number > self._impl.params.channel_max:

@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
@@ -11,7 +12,7 @@ from . import frames
 from .channel import ACCESS_REFUSED, NOT_FOUND, Channel, Refused
 from .connection import Connection
 from .message import Fate, Message
-from .tasks import Task
+from .tasks import Alarm, Task
 
 if TYPE_CHECKING:
     from .link import Link
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 # How much may be written and unconfirmed. The rest waits here, where it is known to be unsent.
 WINDOW_MESSAGES = 2048
 WINDOW_BYTES = 8 * 2**20
+DRAIN = 0.5  # the longest that writing pauses for a change of channel, and the least in between
 
 
 class Lane:
@@ -47,6 +49,7 @@ class Lane:
         self._returned: set[int] = set()
         self._bytes = 0  # of the unconfirmed
         self._last_tag = 0
+        self._drain_until = 0.0
 
     @property
     def backlog(self) -> int:
@@ -73,6 +76,11 @@ class Lane:
         self.reopen()
 
     def write(self, connection: Connection, now: float) -> None:
+        if now < self._drain_until:
+            if self._unconfirmed:
+                return
+            self._drain_until = now
+            self.reopen()
         channel, unsent, unconfirmed = self._channel, self._unsent, self._unconfirmed
         if channel is None:
             if unsent and not (self._opening and self._opening.active):
@@ -138,6 +146,19 @@ class Lane:
                     entry[0].settled(Fate.RETURNED, "")
                 else:
                     entry[0].settled(fate, "")
+        if not ack:
+            self._drain()
+
+    def _drain(self) -> None:
+        """Have ``write`` change the channel once all is confirmed, so that no fate is lost.
+
+        On RabbitMQ 3.10, a channel that has missed a quorum queue's change of leader can go on
+        refusing all that is sent to that queue, for as long as the old leader is down.
+        """
+        now = time.monotonic()
+        if now > self._drain_until + DRAIN:
+            self._drain_until = now + DRAIN
+            Alarm(self._link.clock, lambda: None).set(self._drain_until)  # wakes the I/O thread
 
     def _on_close(self, error: Refused) -> None:
         """Tell each unconfirmed message as much as can be known.

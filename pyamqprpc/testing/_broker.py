@@ -95,7 +95,12 @@ class Broker:
         if not self.running:
             self._node.launch()
         deadline = time.monotonic() + TIMEOUT
+        relaunches = 3
         while not self._answers():
+            # After a kill, RabbitMQ 4.0 can crash once it has deleted a leftover exclusive queue.
+            if not self.running and relaunches and "rabbit_registry" in self.log()[earlier:]:
+                relaunches, earlier = relaunches - 1, len(self.log())
+                self._node.launch()
             if not self.running or time.monotonic() > deadline:
                 raise BrokerError(f"RabbitMQ did not start. It logged:\n{self.log()[earlier:]}")
             time.sleep(0.05)

@@ -7,6 +7,7 @@ import time
 from contextlib import contextmanager
 
 from pyamqprpc import rpc
+from pyamqprpc._amqp import closing
 from pyamqprpc._push.events import Route
 
 SLACK = 3  # seconds that a busy machine may add to a deadline
@@ -61,6 +62,11 @@ def within(seconds):
     began = time.monotonic()
     yield
     assert time.monotonic() - began < seconds + SLACK
+
+
+def be_patient():
+    """In a child: keep a close from taking a broker on a busy machine for a silent one."""
+    closing.PATIENCE = 20
 
 
 def library_threads():

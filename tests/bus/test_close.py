@@ -3,13 +3,15 @@
 import gc
 import queue
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 
 import pytest
 from prometheus_client import CollectorRegistry
 
 import pyamqprpc
 from pyamqprpc import Closed, ConfigError, OutcomeUnknown, Resource, rpc
+from pyamqprpc._amqp import closing
 from pyamqprpc._amqp.link import Link
 from tests.kit import metric, wait_until
 
@@ -142,20 +144,15 @@ def test_a_silent_link_is_waited_for_once_however_many_parts(amqp_bus, amqp_link
     amqp_link.silence()
     with within(1.25):
         amqp_bus.close()
-    wait_until(lambda: not any(thread.name == "pyamqprpc-io" for thread in library_threads()), 3)
-    assert library_threads() <= before
+    wait_until(lambda: library_threads() <= before, 3)
 
 
-def test_close_waits_through_an_outage_for_events(amqp_bus, amqp_link, listener, patient):
+def test_close_waits_through_an_outage_for_events(amqp_bus, amqp_link, listener):
     publisher = amqp_bus.publisher("things")
-    with ThreadPoolExecutor(1) as pool:
-        with amqp_link.outage():
-            wait_until(lambda: not amqp_bus.connected)
-            publisher.changed("a")
-            closed = pool.submit(amqp_bus.close)
-            with pytest.raises(Closed):
-                wait_until(lambda: publisher.flush(0) and False)
-        closed.result()
+    with ThreadPoolExecutor(1) as pool, amqp_link.outage():
+        wait_until(lambda: not amqp_bus.connected)
+        publisher.changed("a")
+        assert not wait([pool.submit(amqp_bus.close)], closing.PATIENCE + 0.3).done
     assert listener.events == 1
 
 
@@ -221,15 +218,14 @@ def test_watchers_resync_after_a_close_under_an_exception(
     amqp_bus, admin, listener, patient, error, clean
 ):
     amqp_bus.publisher("things").changed("a")
-    with pytest.raises(BaseException):  # noqa: B017
+    with suppress(SystemExit, ValueError):
         try:
             if error:
                 raise error
         finally:
             amqp_bus.close()
-        raise StopIteration
     wait_until(lambda: not admin.connections())
-    assert (listener.events, bool(listener.resyncs)) == (1, not clean)
+    wait_until(lambda: (listener.events, bool(listener.resyncs)) == (1, not clean), 5)
 
 
 def test_a_failed_connect_leaves_nothing(amqp_link):

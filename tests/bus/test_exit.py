@@ -2,6 +2,7 @@
 
 import signal
 import textwrap
+from concurrent.futures import wait
 
 import pytest
 
@@ -14,7 +15,7 @@ from .helpers import queue_names, within
 PRELUDE = """
 import multiprocessing, signal, sys, threading, time
 import pyamqprpc
-from tests.bus.helpers import Service
+from tests.bus.helpers import Service, be_patient
 """
 
 SERVER = """
@@ -24,6 +25,7 @@ class Slow:
         print("running")
         return input()
 
+signal.signal(signal.SIGUSR1, lambda *_: (be_patient(), print("patient")))
 with pyamqprpc.connect() as bus:
     bus.serve("slow", Slow())
     publisher = bus.publisher("things", fetch=lambda ids: [])
@@ -55,6 +57,8 @@ def server(run, amqp_link):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_an_idle_server_exits_cleanly_on_a_signal(listener, server, number):
+    server.signal(signal.SIGUSR1)
+    server.expect("patient")
     with within(2):
         server.signal(number)
         assert server.wait() == 0
@@ -78,9 +82,11 @@ def test_sigterm_does_not_wait_for_a_lost_broker(server, amqp_link, fault):
 def test_sigterm_drains_a_busy_server(server, amqp_connect, admin):
     future = amqp_connect().client("slow").submit("slow")
     server.expect("running")
+    server.signal(signal.SIGUSR1)
+    server.expect("patient")
     server.terminate()
     wait_until(lambda: all(each["queue_name"] != "slow" for each in admin.consumers()))
-    assert server.running
+    assert not wait([future], 0.5).done and server.running
     server.send("done")
     assert (future.result(), server.wait()) == ("done", 0)
 
@@ -201,6 +207,7 @@ def test_a_handler_that_interrupts_wait_has_closed_the_bus_when_close_returns(ru
 
 FORGETFUL = """
 def work():
+    be_patient()
     bus = pyamqprpc.connect()
     bus.client("svc").call("echo")
     bus.watch("things", on_change=print)

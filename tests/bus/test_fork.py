@@ -15,8 +15,9 @@ PRELUDE = """
 import multiprocessing, os, signal, sys, threading, time, warnings
 import pyamqprpc
 from prometheus_client import REGISTRY
-from tests.bus.helpers import Service
+from tests.bus.helpers import Service, be_patient
 
+be_patient()
 warnings.filterwarnings("ignore", "This process .* is multi-threaded")
 fork = multiprocessing.get_context("fork")
 bus = pyamqprpc.connect()

@@ -2,17 +2,19 @@
 
 import json
 
+import pytest
+
 from tests.kit import wait_until
 
 from .helpers import queue_names
 
 ROUNDS = """
 import gc, json, sys, threading
+from concurrent.futures import ThreadPoolExecutor
 import pyamqprpc
-from pyamqprpc._amqp import closing
-from tests.bus.helpers import Service, descriptors
+from tests.bus.helpers import Service, be_patient, descriptors
 
-closing.PATIENCE = 20  # a busy machine is not a silent broker
+be_patient()
 
 def one_round(number):
     with pyamqprpc.connect() as bus:
@@ -24,18 +26,19 @@ def one_round(number):
             bus.watch("things", fetch=lambda ids: [], on_change=print).subscribe("a")
 
 for rounds in (range(100), range(100, 1000)):
-    for number in rounds:
-        one_round(number)
+    with ThreadPoolExecutor(5) as pool:  # each round mostly waits for the broker's disk
+        list(pool.map(one_round, rounds))
     pyamqprpc._amqp.frames.properties.cache_clear()
     gc.collect()
     print(json.dumps([threading.active_count(), descriptors(), sys.getallocatedblocks()]))
 """
 
 
+@pytest.mark.timeout(700)
 def test_a_thousand_rounds_leave_nothing(spawn, admin, service):
     before = queue_names(admin)
     child = spawn(ROUNDS, env={"PYTHONWARNINGS": "error"})
-    (_, files, blocks), after = json.loads(child.readline(100)), json.loads(child.readline(220))
+    (_, files, blocks), after = json.loads(child.readline(100)), json.loads(child.readline(500))
     assert (child.wait(), child.stderr) == (0, "")
     assert after[:2] == [1, files]
     assert after[2] - blocks < 900  # less than one object a round

@@ -27,13 +27,13 @@ NEEDS = {
         "read": ["pyamqprpc", "svc", r"svc\.one", "svc_fanout", r"svc_fanout_\w+"],
     },
     "call": {
-        "configure": ["pyamqprpc", r"reply_\w+"],
+        "configure": [r"reply_\w+"],
         "write": ["pyamqprpc", r"reply_\w+"],
         "read": [r"reply_\w+"],
     },
     "per-call": {kind: ["[0-9a-f]{32}"] for kind in ("configure", "write", "read")},
-    "cast": {"configure": ["pyamqprpc"], "write": ["pyamqprpc"]},
-    "fanout": {"configure": ["svc_fanout"], "write": ["svc_fanout"]},
+    "cast": {"write": ["pyamqprpc"]},
+    "fanout": {"write": ["svc_fanout"]},
     "publisher": {
         "configure": [r"pyamqprpc\.things", r"will_\w+", r"pyamqprpc\.things\.fetch"],
         "write": [r"pyamqprpc\.things", r"will_\w+", r"amq\.direct"],
@@ -51,10 +51,10 @@ NEEDS = {
     ("use", "kind", "name"),
     [(use, kind, name) for use in NEEDS for kind in NEEDS[use] for name in NEEDS[use][kind]],
 )
-def test_a_missing_permission(amqp_connect, amqp_link, amqp_registry, admin, use, kind, name):
+def test_a_missing_permission(amqp_connect, amqp_registry, admin, use, kind, name):
     url = admin.add_user(**{kind: f"^(?!{name}$)"})
     bus = amqp_connect(url, registry=amqp_registry)
-    if use in ("call", "per-call", "cast", "fanout") and kind != "configure":
+    if use in ("call", "per-call", "cast", "fanout"):
         amqp_connect().serve("svc", Service())
 
     with pytest.raises(ConfigError) as caught:
@@ -62,8 +62,6 @@ def test_a_missing_permission(amqp_connect, amqp_link, amqp_registry, admin, use
     assert re.search(f"'{name}'", str(caught.value))
 
     admin.set_permissions(url.split("/")[2].split(":")[0])
-    if use not in ("serve", "publisher", "watch"):
-        bus.serve("svc", Service())
     USES[use](bus)
     assert metric(amqp_registry, "reconnects_total") == 0
 

@@ -80,11 +80,9 @@ def test_impl_class_is_asked_for_the_connection(amqp_url):
         assert c._impl is maker.made
 
 
-def test_the_negotiated_limits_and_the_servers_name_are_there(blocking):
+def test_the_negotiated_limits_are_there(blocking):
     impl = blocking._impl
     assert (impl.params.frame_max, impl.params.channel_max) == (131072, 2047)
-    assert impl.server_properties["product"] == "RabbitMQ"
-    assert impl.server_properties["version"].split(".")[0].isdigit()
 
 
 @pytest.mark.parametrize("way", ["_adapter_emit_data", "_sock"])

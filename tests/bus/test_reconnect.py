@@ -158,7 +158,8 @@ def test_an_internal_error_in_a_step_or_a_timer_costs_nothing_else(amqp_bus, ser
     io, tries = amqp_bus._life.caller().link, []
 
     async def keep(connection):
-        tries.append(1 / len(tries) if tries else tries.append(0) or 1 / 0)
+        tries.append(connection)
+        assert len(tries) > 1
         keeper.up()
         await connection.clock.sleep(60)
 

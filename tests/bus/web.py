@@ -3,7 +3,9 @@
 import os
 
 import pyamqprpc
+from tests.bus.helpers import be_patient
 
+be_patient()
 bus = pyamqprpc.connect()
 client = bus.client("svc")
 things = bus.publisher("things")

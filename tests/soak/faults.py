@@ -12,6 +12,9 @@ from tests.kit import Child, resident_bytes
 HEARTBEAT = 1  # for the buses under test, so that some faults outlast the broker's patience
 MAX_GROWTH = 8 * 2**20
 
+# By default glibc keeps freed blocks in a pool for each thread, which would pass for a leak.
+FRUGAL_MALLOC = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_THRESHOLD_": "65536"}
+
 
 class Fault(NamedTuple):
     """`begin` strikes, and `end`, if there is one, mends it some time later.
@@ -38,8 +41,8 @@ class Fault(NamedTuple):
 class Process:
     """A `Child` that faults may end and start again. It takes the same arguments."""
 
-    def __init__(self, *args, **options):
-        self._new = lambda: Child(*args, **options)
+    def __init__(self, *args, env=None, **options):
+        self._new = lambda: Child(*args, env=FRUGAL_MALLOC | (env or {}), **options)
         self.child = self._new()
         self.earlier_stderr = ""
 
