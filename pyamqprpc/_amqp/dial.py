@@ -5,7 +5,6 @@ import logging
 import math
 import re
 import time
-import uuid
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -57,20 +56,6 @@ def dial(
     connection = pika.BlockingConnection(parameters, _impl_class=race)  # type: ignore[arg-type]
     assert race.winner
     return connection, race.winner[1]
-
-
-def refuses_transient_queues(settings: Settings, address: Address) -> bool:
-    """Ask on a connection of its own, in any thread: the refusal ends the whole connection."""
-    warnings.filterwarnings("ignore", "BlockingConnection is deprecated", module=__name__)
-    try:
-        with pika.BlockingConnection(_parameters(settings, address)) as connection:
-            channel = connection.channel()
-            name = f"reply_{uuid.uuid4().hex}"
-            channel.queue_declare(name, arguments={"x-expires": 10_000})
-            channel.queue_delete(name)
-    except Exception as error:
-        return getattr(error, "reply_code", None) == 541
-    return False
 
 
 def declare_apart(settings: Settings, address: Address, queue: Queue) -> bool:
@@ -132,12 +117,14 @@ class _Race:
 
     def _tick(self) -> None:
         now = time.monotonic()
-        self._over |= not self._go_on() or self.winner is not None or now > self._give_up_at
-        if self._over:
+        enough = not self._go_on() or self.winner or now > self._give_up_at
+        if enough and not self._over:
+            self._over = True
+            # Not `close`: that waits for a goodbye, and in pika 1.3 fails during the handshake.
             for attempt in list(self._attempts.values()):
-                if not attempt.is_closing and not attempt.is_closed:
-                    attempt.close()
-        elif self._started < len(self._configs) and (not self._attempts or now >= self._next_at):
+                attempt._terminate_stream(AMQPError("given up"))
+        due = not self._attempts or now >= self._next_at
+        if due and not self._over and self._started < len(self._configs):
             self._start(self._started)
         if self._attempts:
             self._timer = self._loop.call_later(TICK, self._tick)
@@ -156,11 +143,8 @@ class _Race:
 
     def _finished(self, index: int, connection: Any, error: BaseException | None = None) -> None:
         """An attempt has opened, failed or closed."""
-        if index not in self._attempts:
-            return
-        if error is None and self.winner:  # a close second, which must not wait for a goodbye
-            connection._terminate_stream(ConnectionOpenAborted())
-            return
+        if index not in self._attempts or (error is None and self.winner):
+            return  # a close second stays an attempt, for the next tick to end
         del self._attempts[index]
         if error is None:
             self.winner = (connection, self._addresses[index])
