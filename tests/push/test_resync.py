@@ -1,6 +1,7 @@
 """Each way to lose events, and the resync that follows it. Each begins after the second fetch."""
 
 import threading
+import time
 
 import pytest
 from prometheus_client import CollectorRegistry
@@ -315,3 +316,24 @@ def test_a_source_restored_from_a_backup_wins_over_higher_revisions(scene):
         old, scene.source.rows["c"] = watch.get("c"), Resource("c", 1, data)
         scene.publisher.update(scene.source.rows["c"])
         scene.expect(watch, [Change("c", old, scene.source.rows["c"])])
+
+
+def test_a_restart_that_crosses_a_refused_bind(scene):
+    """The broker does not always answer our close of a channel that it is closing itself."""
+    watch = scene.watch(served=False)
+    link, feed = watch._link, watch._inbox.feeds["groups"]
+
+    def cross():
+        """On the I/O thread, so that our close and our answer to the broker's leave together."""
+        connection = link.connection
+        feed._channel.bind("no such queue", scene.exchange, "a")
+        connection.flush()
+        while b"NOT_FOUND" not in b"".join(connection._input):
+            connection.poll(time.monotonic() + 1)
+        feed.on_notice(watch._route.rebind_key)
+        connection.dispatch(time.monotonic())
+
+    for count in range(1, 60):
+        link.soon(cross)
+        wait_until(lambda: scene.resyncs() == {"exchange_lost": count})  # noqa: B023
+    assert watch.wait_synced()
