@@ -10,6 +10,7 @@ import statistics
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -46,6 +47,7 @@ class Fleet(ExitStack):
         self._struck = Counter()
         self._faults = faults.broker_faults(admin.broker, admin, restarts=restarts)
         self._faults += self._deletions()
+        self._agent_faults = []  # struck by a thread of their own, on top of the others
         with ExitStack() as self._stack:
             path = Path(self._stack.enter_context(tempfile.TemporaryDirectory())) / "source.db"
             self.database = Database(path)
@@ -67,8 +69,9 @@ class Fleet(ExitStack):
         process = self._stack.enter_context(Process(command, env={"PYAMQPRPC_URL": link.url}))
         own = faults.link_faults(link)
         if args[0] == "agents":  # a paused publisher could hold the database's lock
-            own += faults.process_faults(process, mortal=False)
-        self._faults += [fault._replace(weight=fault.weight / 3) for fault in own]
+            self._agent_faults += own + faults.process_faults(process, mortal=False)
+        else:
+            self._faults += [fault._replace(weight=fault.weight / 3) for fault in own]
         return process
 
     def _deletions(self):
@@ -109,6 +112,13 @@ class Fleet(ExitStack):
             ending("publisher closed and started again", 2, "close"),
         ]
 
+    def _strike(self, seconds):
+        with ThreadPoolExecutor(1) as pool:
+            chance = random.Random(self._chance.random())
+            on_agents = pool.submit(faults.strike, self._agent_faults, seconds, chance)
+            self._struck.update(faults.strike(self._faults, seconds, self._chance))
+        self._struck.update(on_agents.result())
+
     def _tell_publishers(self, order):
         for publisher in self._publishers:
             wait_until(lambda: ask(publisher, order) == "ready", PATIENCE)  # noqa: B023
@@ -130,8 +140,7 @@ class Fleet(ExitStack):
         violations = self.quiet_period()
         while not violations and (left := end - time.monotonic()) > 0:
             self._tell_publishers("write")
-            bout = min(self._chance.choice(BOUTS), left)
-            self._struck.update(faults.strike(self._faults, bout, self._chance))
+            self._strike(min(self._chance.choice(BOUTS), left))
             began = time.monotonic()
             violations = self.quiet_period()
             waits.append(time.monotonic() - began)
