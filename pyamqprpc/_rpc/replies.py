@@ -6,7 +6,7 @@ import time
 import uuid
 from typing import TYPE_CHECKING, Any
 
-from .._amqp.channel import LINK_LOST, Channel, Delivery, Queue, Refused
+from .._amqp.channel import Channel, Delivery, Queue, Refused
 from .._amqp.connection import Connection
 from .._amqp.keeper import Keeper
 from .._amqp.link import Link
@@ -160,10 +160,7 @@ class SharedReplies(Replies):
                     self._lost = self._first.value is False
                 lost, self._lost = self._lost, False
                 self._resume(channel, lost)
-                try:
-                    await channel.wait()
-                except Refused as refusal:  # consumer_timeout, say: no reason to fail any call
-                    raise Refused(LINK_LOST, str(refusal)) from None
+                await channel.wait()
             finally:
                 self._channel, self._unacked = None, []
 

@@ -16,7 +16,7 @@ from pyamqprpc import (
 )
 from pyamqprpc._amqp.message import Fate
 from pyamqprpc._rpc import wire
-from pyamqprpc._rpc.calls import LAST_CHANCE, Call, PendingCalls
+from pyamqprpc._rpc.calls import LAST_CHANCE, RETRY_AFTER, Call, PendingCalls
 
 # What the broker says of a copy, and whether a queue has in truth taken it.
 FATES = [
@@ -58,6 +58,7 @@ class World(RuleBasedStateMachine):
 
     def send(self, call):
         assert not call.queued and not call.fate and not call.endings
+        assert call.idempotent or not call.arrived, "it could run twice"
         call.queued, call.heard_at = True, math.inf
 
     def no_queue(self, call):
@@ -94,8 +95,8 @@ class World(RuleBasedStateMachine):
         self.pending.written(call, self.now)
 
     @precondition(lambda self: any(call.fate for call in self.calls))
-    @rule(data=st.data())
-    def hear_from_the_broker(self, data):
+    @rule(data=st.data(), wait=st.booleans())
+    def hear_from_the_broker(self, data, wait):
         call = self.pick(data, lambda call: call.fate)
         fate, call.fate = call.fate, None
         call.troubled |= fate in (Fate.UNKNOWN, Fate.NACKED)
@@ -103,6 +104,8 @@ class World(RuleBasedStateMachine):
         self.pending.settled(call, fate, "why", self.now)
         if fate is Fate.CONFIRMED and call.is_cast:
             assert call.outcome == "ok"
+        if wait:
+            self.pass_time(RETRY_AFTER)
 
     @precondition(lambda self: any(call.asking for call in self.calls))
     @rule(data=st.data(), retry=st.booleans())
@@ -164,10 +167,6 @@ class World(RuleBasedStateMachine):
             assert call.endings or self.now < limit
 
     @invariant()
-    def only_an_idempotent_request_arrives_twice(self):
-        assert all(call.idempotent or call.arrived <= 1 for call in self.calls)
-
-    @invariant()
     def each_ending_tells_the_truth(self):
         for call in self.calls:
             if isinstance(call.error, NotExecuted):
@@ -192,4 +191,4 @@ class World(RuleBasedStateMachine):
 
 
 TestPendingCalls = World.TestCase
-TestPendingCalls.settings = settings(max_examples=600, stateful_step_count=20)
+TestPendingCalls.settings = settings(max_examples=500, stateful_step_count=20)

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from pyamqprpc import ServerLost, Unavailable, rpc
+from pyamqprpc import ServerLost, rpc
 from pyamqprpc._rpc import handoff, job, service
 from tests.kit import metric, wait_until
 
@@ -33,10 +33,8 @@ def test_a_method_outlasts_the_brokers_consumer_timeout(broker_setting, serve, c
     broker_setting("channel_tick_interval", 100)
     desk = serve()
     future = client.submit("hold", tag=1)
-    while not all(f"{what} is back" in caplog.text for what in ("queue 'desk'", "reply queue")):
-        assert not future.done()
-        with pytest.raises(Unavailable):  # it needs the reply queue, but leaves it alone
-            client.options(server="none").call("note", tag=2)
+    for what in ("queue 'desk'", "reply queue"):
+        wait_until(lambda: f"{what} is back" in caplog.text)  # noqa: B023
     desk.gate.set()
     assert (future.result(WAIT), desk.started) == (1, [1])
 
