@@ -6,7 +6,7 @@ import time
 import uuid
 from typing import TYPE_CHECKING, Any
 
-from .._amqp.channel import Channel, Delivery, Queue, Refused
+from .._amqp.channel import NOT_FOUND, Channel, Delivery, Queue, Refused
 from .._amqp.connection import Connection
 from .._amqp.keeper import Keeper
 from .._amqp.link import Link
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 
 EXPIRES_MS = 30 * 60 * 1000
+FIND_WITHIN = 3.0
 ACK_EVERY, ACK_BYTES, ACK_AFTER = 64, 2**20, 0.5
 WITNESS = b'{"pyamqprpc":"witness"}'
 WITNESS_WAIT = 2.0  # for the first delivery from a queue that is known not to be empty
@@ -138,7 +139,7 @@ class SharedReplies(Replies):
             await connection.delete_queue(self._name.decode())
 
     async def _keep(self, connection: Connection) -> None:
-        found: Any = await connection.find(Queue(self._name.decode())) if self._name else None
+        found: Any = await self._find(connection) if self._name else None
         if not found:
             # Its node may be down, or oslo servers may have blacklisted it: take a new name.
             self._name = f"reply_{uuid.uuid4().hex}".encode()
@@ -163,6 +164,22 @@ class SharedReplies(Replies):
                 await channel.wait()
             finally:
                 self._channel, self._unacked = None, []
+
+    async def _find(self, connection: Connection) -> Any:
+        """Look for the queue. If its node is down, RabbitMQ 4.0 does not answer for a long time."""
+        with connection.channel() as channel:
+            answer = channel.declare_queue(Queue(self._name.decode()), passive=True)
+            answered: Promise[None] = Promise()
+            answer.waiters.append(lambda: answered.resolve(None))
+            await connection.clock.wait(answered, FIND_WITHIN)
+            if not answer.done:  # a round trip shows that it is not just the link that is slow
+                await connection.find(reply_exchange(self._name.decode()))
+            try:
+                return await answer if answer.done else None
+            except Refused as refusal:
+                if refusal.code != NOT_FOUND:
+                    raise
+                return None
 
     def _on_delivery(self, delivery: Delivery) -> None:
         if not self._first.done:
