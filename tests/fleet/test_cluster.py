@@ -122,6 +122,8 @@ def test_each_node_is_killed_in_turn_and_then_all_three(cluster):
             clients[f"named-call {node}"] = client.options(server=f"server-{(node + 1) % 3}")
             watches.append(bus.watch("ports", audit=None))
             watches[-1].subscribe(*IDS)
+        # Made early: a queue whose nodes all die just after its declare may not come back.
+        bus.serve("idle", ledger).close()
 
         pool = stack.enter_context(ThreadPoolExecutor(len(clients) + 1))
         stack.callback(ledger.stop.set)
@@ -140,7 +142,6 @@ def test_each_node_is_killed_in_turn_and_then_all_three(cluster):
             wait_until(lambda: all(map(has_whole_queues, cluster.nodes)), PATIENCE)
 
         # These are still in their queue, and nowhere else, when every node dies.
-        bus.serve("idle", ledger).close()
         for id in (f"waiting cast {n}" for n in range(20)):
             bus.client("idle").cast("run", id=id)
             ledger.outcomes.append(("waiting-cast", id, "ok"))
