@@ -2,6 +2,7 @@
 
 import threading
 import time
+from functools import partial
 
 import pytest
 from prometheus_client import CollectorRegistry
@@ -268,12 +269,21 @@ def test_a_resync_waits_out_its_jitter_unless_asked_for(scene, monkeypatch):
 
 @both_modes
 def test_the_audit_repairs_and_counts_what_nobody_published(routed, everything):
-    watch = routed.watch(everything=everything, audit=0.3)
+    due, missed = [], []
+
+    def read(answer, *args):
+        """The changes come just before an audit, so that this one audit finds them all."""
+        if due and (answer == routed.source.list_ids or not everything):
+            missed.extend(due.pop()())
+        return answer(*args)
+
+    source = {name: partial(read, answer) for name, answer in routed.source.functions.items()}
+    watch = routed.watch(served=False, everything=everything, audit=0.3, **source)
     wait_until(lambda: routed.metric("resync_duration_seconds_count"))
     assert routed.metric("cache_repairs_total") == 0
     verified = routed.metric("cache_verified_timestamp_seconds")
-    missed = routed.change_silently()
-    wait_until(lambda: routed.metric("cache_repairs_total") >= 3)
+    due.append(routed.change_silently)
+    wait_until(lambda: routed.metric("cache_repairs_total") and len(routed.changes) == 3)
     assert routed.metric("cache_repairs_total") == 3
     assert sorted(routed.changes, key=lambda change: change.id) == missed
     assert watch.snapshot() == routed.source.rows

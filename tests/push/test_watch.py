@@ -69,7 +69,8 @@ def test_a_reader_that_modifies_data_harms_nobody(scene):
     assert watch.get("a").data == {"rules": [22]}
 
 
-def test_subscribing_binds_then_fetches_and_then_fetches_once_more(routed, admin):
+def test_subscribing_binds_then_fetches_and_then_fetches_once_more(routed, admin, monkeypatch):
+    monkeypatch.setattr(cache, "SECOND_FETCH_AFTER", 1)
     bound = []
 
     def fetch(ids):
