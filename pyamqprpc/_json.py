@@ -25,7 +25,7 @@ def dumps(value: Any, what: str, depth: int = MAX_DEPTH) -> str:
         if type(value) not in _PLAIN:
             _check(value, depth, _PLAIN)
         text = _encode(value)
-        if "\\ud" in text:  # only then is it worth looking into each string
+        if "\\" in text and "\\ud" in text:  # the first search is far faster, and mostly enough
             _check(value, depth, _PLAIN - {str})
         return text
     except _Unfit as unfit:

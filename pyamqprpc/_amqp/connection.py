@@ -56,7 +56,9 @@ class Connection:
         impl.add_on_connection_unblocked_callback(self._on_unblocked)
         self._loop.add_handler(bell.fileno(), lambda *_: bell.recv(4096), PollEvents.READ)
         if self._transport:
-            self._transport._MAX_RECV_BYTES = 65536  # older releases read 4 KB at a time
+            # pika's own limits, down to 4 KB in older releases, make large messages slow.
+            self._transport._MAX_RECV_BYTES = 65536
+            self._transport._MAX_CONSUME_BYTES = 2**19
 
     @property
     def ended(self) -> bool:
@@ -143,7 +145,7 @@ class Connection:
             self.acking.pop().write_acks()
         if not self.output:
             return
-        data = b"".join(self.output)
+        data = memoryview(b"".join(self.output))  # so that a partial write copies nothing
         self.output.clear()
         if not self._impl.is_open:
             return

@@ -61,8 +61,9 @@ def publish(
         _END_AND_HEADER.pack(_END, HEADER, channel, 12 + len(properties), 60, 0, len(body)),
         properties,
     ]
+    whole: Any = memoryview(body) if len(body) > chunk else body  # cutting a view copies nothing
     for start in range(0, len(body), chunk):
-        piece = body[start : start + chunk]
+        piece = whole[start : start + chunk]
         parts += (_END_AND_START.pack(_END, BODY, channel, len(piece)), piece)
     parts.append(b"\xce")
     return parts

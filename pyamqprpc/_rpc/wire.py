@@ -60,7 +60,12 @@ def unwrap(body: bytes) -> tuple[dict[str, Any], bool]:
 
 
 def wrap(payload: str, enveloped: bool) -> bytes:
-    return (f"{_ENVELOPE}{quote(payload)}}}" if enveloped else payload).encode()
+    return (f'{_ENVELOPE}"{_escape(payload)}"}}' if enveloped else payload).encode()
+
+
+def _escape(text: str) -> str:
+    """JSON text as the inside of a JSON string. It is printable ASCII, so this is all it takes."""
+    return text.replace("\\", "\\\\").replace('"', '\\"')
 
 
 # The caller's side
@@ -89,7 +94,7 @@ def tail(method: str, args: dict[str, Any], more: str, enveloped: bool, where: s
             _json.dumps(value, f"{where}: argument {name}")
         raise
     text = f'{more}"method":{quote(method)},"args":{encoded}}}'
-    return (quote(text)[1:] + "}" if enveloped else text).encode()
+    return (_escape(text) + '"}' if enveloped else text).encode()
 
 
 _CAST_HEAD = '{"_unique_id":"%b",'
