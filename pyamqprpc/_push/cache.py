@@ -90,6 +90,7 @@ class Cache:
                 entry.subscribers -= 1
                 if not entry.subscribers:
                     gone.append(id)
+                    self.repaired.discard(id)  # the event that explains it will not come now
                     self._forget(id)
         return gone
 
@@ -112,6 +113,7 @@ class Cache:
         """Events may have been lost. Without ``rebind`` the bindings are known to be intact."""
         if self.flight:
             self.flight.void = True
+        self.repaired.clear()  # this loss may explain them
         if rebind:
             self._binding.clear()
         for id in self.subscriptions():
@@ -214,16 +216,18 @@ class Cache:
                 continue
             entry, value = self.entries[id], values.get(id)
             update = entry.value if id in flight.overtaken else None
-            if update and value is None:
+            if update is None:
+                if self._store(id, entry, value) and self._is_audited(id):
+                    self.repaired.add(id)
+            elif value is None:
                 self._doubt(id, now)  # deleted before the update, or after it?
-            elif update and value and value.revision <= update.revision:
-                if not same(value, update):
-                    self._recheck(id, now)
-            elif self._store(id, entry, value) and self._is_audited(id):
-                self.repaired.add(id)
+            elif not same(value, update):
+                self._recheck(id, now)  # the higher revision is newer, unless the source went back
+                if value.revision > update.revision:
+                    self._store(id, entry, value)
             if not flight.void:
                 self._verify(id, now)
-                if self.everything and entry.value is None and id not in self._doubts:
+                if self.everything and entry.value is None and not self._awaits_fetch(id):
                     self._forget(id)
 
     def fetched_ids(self, ids: Iterable[str], now: float) -> None:
@@ -289,6 +293,9 @@ class Cache:
         self.unverified.discard(id)
         if id in self._doubts:
             self._doubted[id] = now
+
+    def _awaits_fetch(self, id: str) -> bool:
+        return id in self._ripening or any(id in queue for queue in self._queues)
 
     def _is_bound(self, id: str) -> bool:
         return id not in self._unbound and id not in self._binding

@@ -94,7 +94,11 @@ class Outbox:
             self._lane.put(event)
         else:
             if self._noticing is None:
-                _log.warning("%s: the broker refused an event %s", self._route.type, reason)
+                _log.warning(
+                    "%s: the broker refused an event (%s), so watchers will resync",
+                    self._route.type,
+                    reason or "a watcher's queue is full or has failed",
+                )
             self._give_up(event, "refused")
 
     def _remove(self, event: "_Event", outcome: str) -> None:

@@ -259,6 +259,32 @@ def test_no_order_of_events_fetches_and_losses_leaves_the_cache_wrong(everything
     )
 
 
+def test_an_update_dropped_as_old_is_not_forgotten_with_its_deleted_entry():
+    cache = Cache(True, lambda *_: None)
+    cache.event("a", None, 0)
+    fill(cache, {"a": Value(9, "9")})
+    cache.event("a", None, 10)
+    cache.next_fetch(10)
+    restored = Value(3, "3")
+    cache.event("a", restored, 10)
+    cache.fetched({}, 10)
+    fill(cache, {"a": restored}, 10)
+    assert cache.entries["a"].value == restored
+
+
+@pytest.mark.parametrize(
+    "excuse", [lambda cache: cache.unsubscribe("a"), lambda cache: cache.resync(11, rebind=False)]
+)
+def test_a_find_of_the_audit_is_no_repair_if_its_event_can_no_longer_come(excuse):
+    cache = subscribed("a")
+    fill(cache, {"a": Value(1, "1")})
+    cache.audit()
+    fill(cache, {"a": Value(2, "2")}, 10)
+    assert cache.repaired == {"a"}
+    excuse(cache)
+    assert not cache.repaired
+
+
 def fill(cache, source, now=0.0, bad=(), until=math.inf):
     """Bind and fetch until nothing is left to do. Returns what was asked for, and when."""
     asked = []
@@ -287,7 +313,7 @@ def subscribed(source, on_change=lambda *_: None):
     [
         (Value(6, "6"), Value(5, "5"), Value(6, "6"), True),
         (Value(6, "6"), Value(6, "6"), Value(6, "6"), False),
-        (Value(6, "6"), Value(7, "7"), Value(7, "7"), False),
+        (Value(6, "6"), Value(7, "7"), Value(7, "7"), True),
         (Value(6, "6"), None, Value(6, "6"), True),
         (Value(5, "5"), Value(3, "3"), Value(5, "5"), True),
         (Value(4, "4"), Value(3, "3"), Value(3, "3"), True),
