@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 import oslo_messaging
 from oslo_config import cfg
+from oslo_messaging._metrics.client import oslo_messaging_metrics
 
 from pyamqprpc import current_request, rpc
 
@@ -90,6 +91,8 @@ class Oslo(ExitStack):
 
     def transport(self, options):
         conf = cfg.ConfigOpts()
+        # oslo.messaging 18.1, the last for Python 3.10, registers these on the global conf alone.
+        conf.register_opts(oslo_messaging_metrics, group="oslo_messaging_metrics")
         conf([], default_config_files=[], default_config_dirs=[])
         transport = oslo_messaging.get_rpc_transport(
             conf, rabbit(self._url, options), allowed_remote_exmods=[__name__]
