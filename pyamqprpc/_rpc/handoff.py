@@ -60,7 +60,9 @@ class Handoff:
         A crash takes the requests beside the guilty one down too. Those that have been through
         two go back one at a time, so that the next crash is counted against the guilty one alone.
         """
-        if job.attempts and job.deliveries < MAX_DELIVERIES:
+        if job.intake.replaying:  # it is no suspect, and pacing a whole backlog would take hours
+            self._send(self._link.queues, job, job.intake.queue.name, job.attempts or 1)
+        elif job.attempts and job.deliveries < MAX_DELIVERIES:
             self._suspects.append(job)
             self._pace.set_in(PACE)
         else:

@@ -15,6 +15,7 @@ from .declare import ensure_queue
 
 # oslo's callers make a deleted exchange anew without a word, so bind again now and then.
 REBIND_EVERY = 300.0
+MIN_REPLAY = 64
 
 
 class Intake:
@@ -44,6 +45,7 @@ class Intake:
         self._nudge_keys = nudge_keys
         self._generation = link.generation
         self._wanted = True
+        self._redeliveries = 0  # in a row
         self._held_acks: list[Callable[[], None]] | None = None  # a list while cancelling
         self._bind_at = 0.0
         self._bound_at = 0.0
@@ -146,7 +148,16 @@ class Intake:
             for ack in held:
                 ack()
 
+    @property
+    def replaying(self) -> bool:
+        """Whether more is being redelivered than lost servers explain.
+
+        After a crash of its own, the broker flags the whole of a queue's backlog.
+        """
+        return self._redeliveries > max(2 * self._prefetch, MIN_REPLAY)
+
     def _deliver(self, delivery: Delivery) -> None:
+        self._redeliveries = self._redeliveries + 1 if delivery.redelivered else 0
         if delivery.body == FILLER:
             self.ack(delivery)
         else:

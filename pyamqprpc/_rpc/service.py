@@ -93,7 +93,8 @@ class Service:
         for name in self._dispatcher.names:  # `increase` misses a series that is born at 1
             for outcome in ("ok", "error", "bad_request"):
                 metrics.server_calls.labels(topic, name, outcome)
-        metrics.server_calls.labels(topic, UNKNOWN, "unknown_method")
+        for outcome in ("unknown_method", "bad_request"):
+            metrics.server_calls.labels(topic, UNKNOWN, outcome)
 
     def drain(self) -> None:
         self._draining = True

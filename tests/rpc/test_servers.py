@@ -218,6 +218,21 @@ def test_a_request_that_crashes_each_server_is_stopped_and_bystanders_run(
     assert (admin.depth("desk"), admin.depth("desk_parked")) == (0, 0)
 
 
+def test_a_backlog_that_is_flagged_as_a_whole_is_not_paced(serve, admin, monkeypatch):
+    """As after two crashes of the broker. At one suspect a tick, this would take 50 s."""
+    monkeypatch.setattr(handoff, "PACE", 0.025)
+    serve().bus.close()
+    tags = list(range(2000))
+    for tag in tags:
+        cast = {"method": "note", "args": {"tag": tag}}
+        admin.publish("", "desk", cast, headers={job.ATTEMPTS: 1})
+    with admin.channel() as channel:
+        for _ in tags:
+            wait_until(lambda: channel.basic_get("desk")[0])
+    wait_until(lambda: admin.depth("desk") == len(tags))
+    serve().wait_for(*tags)
+
+
 def test_a_cast_does_not_wait_its_turn_until_a_quorum_queue_drops_it(serve, admin):
     serve(bus={"queues": "quorum"}).bus.close()
     for tag in ("waited long", "has its turn"):
