@@ -12,7 +12,7 @@ MAX_DEPTH = 200  # far enough below Python's recursion limit for any peer to dec
 _PLAIN: frozenset[type] = frozenset({str, int, bool, type(None)})
 _SPLIT_CHARACTER = re.compile("[\ud800-\udbff][\udc00-\udfff]")  # would be read back as one
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False).encode
-_decode = json.JSONDecoder().decode
+_decode = json.JSONDecoder().raw_decode
 
 
 class _Unfit(Exception):
@@ -72,6 +72,9 @@ def _check(value: Any, depth: int, plain: frozenset[type]) -> None:
 def loads(text: str) -> Any:
     """Decode, raising nothing but ``ValueError`` whatever a peer has sent."""
     try:
-        return _decode(text)
+        value, end = _decode(text := text.strip())  # `decode` spends as long again on the spaces
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
+    if end < len(text):
+        raise ValueError("it goes on behind its JSON value")
+    return value

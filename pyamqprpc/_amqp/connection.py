@@ -24,6 +24,8 @@ from .tasks import Clock, Task
 
 _log = logging.getLogger(__name__)
 
+READ_BYTES = 2**16
+
 
 class Connection:
     """Only the I/O thread uses it, though any thread may read ``blocked`` and ``heard_at``."""
@@ -42,7 +44,7 @@ class Connection:
         self._impl = impl = blocking._impl
         self._loop = impl.ioloop
         self._transport = impl._transport
-        self._socket = getattr(self._transport, "_sock", None)
+        self._socket: Any = getattr(self._transport, "_sock", None)
         self._input: list[bytes] = []
         self._rest = b""  # the start of a frame
         self._timer: object = None
@@ -57,8 +59,11 @@ class Connection:
         self._loop.add_handler(bell.fileno(), lambda *_: bell.recv(4096), PollEvents.READ)
         if self._transport:
             # pika's own limits, down to 4 KB in older releases, make large messages slow.
-            self._transport._MAX_RECV_BYTES = 65536
+            self._transport._MAX_RECV_BYTES = READ_BYTES
             self._transport._MAX_CONSUME_BYTES = 2**19
+        self._plain = self._socket and not isinstance(self._socket, ssl.SSLSocket)
+        if self._plain:
+            self._pika_reads, self._transport._consume = self._transport._consume, self._read
 
     @property
     def ended(self) -> bool:
@@ -112,6 +117,18 @@ class Connection:
         self._loop.poll()
         self._loop.process_timeouts()
 
+    def _read(self) -> None:
+        """pika reads until the socket is empty, which mostly costs a system call to find out."""
+        try:
+            data = self._socket.recv(READ_BYTES)
+        except BlockingIOError:
+            return
+        if data:
+            self._input.append(data)
+        if not 0 < len(data) < READ_BYTES:  # the end of the stream, or there is more
+            with contextlib.suppress(BlockingIOError):
+                self._pika_reads()
+
     def _on_timer(self) -> None:
         self._timer, self._timer_at = None, math.inf
 
@@ -149,10 +166,10 @@ class Connection:
         self.output.clear()
         if not self._impl.is_open:
             return
-        if not self._transport._tx_buffers and not isinstance(self._socket, ssl.SSLSocket):
+        if self._plain and not self._transport._tx_buffers:
             # pika would first ask the poller whether it may write, at three more system calls.
             try:  # noqa: SIM105 (this is the hot path)
-                data = data[self._socket.send(data) :]  # type: ignore[union-attr]
+                data = data[self._socket.send(data) :]
             except OSError:
                 pass  # full or broken; pika will meet the same and deal with it
         if data:

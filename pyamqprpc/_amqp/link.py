@@ -43,7 +43,7 @@ def notice_key(*words: str) -> str:
 class Link:
     """One I/O thread and its succession of connections.
 
-    Other threads call ``soon``, ``pace``, ``wait_for`` and ``stop``, and may read attributes. All
+    Other threads call the methods from ``pace`` to ``wait_for``, and may read attributes. All
     else belongs to the I/O thread and needs no lock. That thread never blocks and never runs users'
     code, so commands and alarms are served on time whether it is connected, dialling or pausing.
     """
@@ -57,6 +57,7 @@ class Link:
         self.connected_at = 0.0
         self.keepers: dict[Keeper, None] = {}
         self.busy_lanes: dict[Lane, None] = {}
+        self.gates: list[threading.Lock] = []  # to be released at the end of this turn
         self.queues = Lane(self, "")  # the default exchange routes by queue name
         self._notices = Lane(self, NOTICES)
         self.started = threading.Event()  # connected once, or given up
@@ -106,8 +107,19 @@ class Link:
                 return
 
     def soon(self, command: Callable[..., object], *args: Any) -> None:
-        """Have the I/O thread run a command. It is woken only if it is asleep."""
+        """Have the I/O thread run a command."""
         self._commands.append((command, args))
+        if self._asleep:
+            self.wake()
+
+    def enqueue(self, command: Callable[..., object], *args: Any) -> None:
+        """The half of ``soon`` for under a busy lock; ``wake`` follows once that is released.
+
+        Waking lets other threads run, and they would all pile up behind the lock.
+        """
+        self._commands.append((command, args))
+
+    def wake(self) -> None:
         if self._asleep:
             self._asleep = False
             try:  # noqa: SIM105 (this is the hot path)
@@ -175,6 +187,7 @@ class Link:
         finally:
             with self._working:
                 self._run_commands()
+                self._open_gates()
                 self.metrics.forget(self)
             _links.discard(self)
             self._bell.close()
@@ -299,6 +312,12 @@ class Link:
                         if not lane.backlog:
                             del self.busy_lanes[lane]
                 connection.flush()
+            self._open_gates()
+
+    def _open_gates(self) -> None:
+        for gate in self.gates:
+            gate.release()
+        self.gates.clear()
 
     def _run_commands(self) -> None:
         commands = self._commands

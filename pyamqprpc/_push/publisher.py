@@ -88,7 +88,8 @@ class Publisher:
             outbox = self._open()
             if len(body) > outbox.link.settings.max_message_bytes:
                 body = events.encode(route.type, id, "changed", time.time())
-            outbox.link.soon(outbox.add, route.key(id).encode(), body)
+            outbox.link.enqueue(outbox.add, route.key(id).encode(), body)
+        outbox.link.wake()
         outbox.link.pace()
 
     def _open(self) -> Outbox:

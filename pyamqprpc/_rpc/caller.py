@@ -172,7 +172,8 @@ class Caller:
                 raise Closed(f"{call.where}: the bus is closed")
             self._taken += cost
             call.cost = cost
-            self.link.soon(self._add, call)
+            self.link.enqueue(self._add, call)
+        self.link.wake()
 
     def cancel(self, call_id: str) -> None:
         self.link.soon(self._cancel, call_id)
@@ -282,6 +283,7 @@ class Caller:
         waited = time.monotonic() - call.began
         self.count(call.target.topic, call.method, call.is_cast, outcome, waited)
         call.tail = b""
+        self.link.gates.append(call.future.gate)
         if call.future.settle(call.result, error):
             self._callbacks.submit(self._run_callbacks, call)
         else:

@@ -128,7 +128,8 @@ class Client:
 
 def _wait(call: Outgoing) -> Any:
     try:
-        return call.future.result(call.deadline + OVERDUE - time.monotonic())
+        call.future.gate.acquire(True, max(0, call.deadline + OVERDUE - time.monotonic()))
+        return call.future.result(0)
     except Error:
         raise
     except concurrent.futures.TimeoutError:

@@ -1,6 +1,7 @@
 """The future of one call."""
 
 import logging
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
@@ -22,6 +23,10 @@ class CallFuture(Future[Any]):
         self._caller = caller
         self._call_id = call_id
         self._callbacks: list[Callable[[Future[Any]], object]] = []
+        # Where a blocking call waits. The I/O thread opens it last in its turn, when it is about
+        # to let go of the GIL; a thread that is woken sooner only goes to sleep again.
+        self.gate = threading.Lock()
+        self.gate.acquire()
         self.abandoned = False  # read without the lock, just before the request is written
 
     def cancel(self) -> bool:

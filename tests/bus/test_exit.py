@@ -155,15 +155,18 @@ def test_a_signal_handler_may_close_wherever_it_interrupts(run, service):
     child = run("""
         from pyamqprpc._amqp.link import Link
 
-        soon, armed = Link.soon, []
+        armed = []
 
-        def soon_with_signal(*args):
-            if armed and threading.current_thread() is threading.main_thread():
-                armed.clear()
-                signal.raise_signal(signal.SIGUSR1)
-            soon(*args)
+        def with_signal(method):
+            def interrupted(*args):
+                if armed and threading.current_thread() is threading.main_thread():
+                    armed.clear()
+                    signal.raise_signal(signal.SIGUSR1)
+                method(*args)
 
-        Link.soon = soon_with_signal
+            return interrupted
+
+        Link.soon, Link.enqueue = with_signal(Link.soon), with_signal(Link.enqueue)
         signal.signal(signal.SIGUSR1, lambda *_: bus.close())
         for use in [
             lambda: bus.client("svc").call("echo"),

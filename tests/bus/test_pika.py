@@ -120,6 +120,18 @@ def test_max_recv_bytes_sets_the_size_of_a_read(blocking):
     assert len(read[0]) == 3
 
 
+def test_a_readable_socket_is_left_to_consume_which_stops_at_max_consume_bytes(blocking):
+    impl, read, turns = blocking._impl, [], []
+    transport = impl._transport
+    consume = transport._consume
+    impl._on_data_available = read.append
+    transport._MAX_RECV_BYTES = transport._MAX_CONSUME_BYTES = 3
+    transport._consume = lambda: turns.append(consume())
+    impl._adapter_emit_data(OPEN)
+    spin(impl, lambda: len(read) > 1)
+    assert len(turns) == len(read)
+
+
 def test_bytes_received_is_what_the_heartbeat_check_looks_at(blocking):
     impl = blocking._impl
     for _ in range(3):
