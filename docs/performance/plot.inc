@@ -1,3 +1,4 @@
 .. Written by `make -C benchmarks docs`.
 
-*Not measured.*
+.. image:: /performance/plot.svg
+   :alt: Bar charts of call rates and latency for each library, and of the load of each style
