@@ -1,9 +1,9 @@
-"""One AMQP channel, on which nothing waits: requests are pipelined and answered in order."""
+"""One AMQP channel, on which nothing waits: requests are pipelined."""
 
 import itertools
 import logging
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -74,7 +74,9 @@ class Channel:
         self.on_confirm: Callable[[int, bool, bool], None] = lambda tag, multiple, ack: None
         self.on_return: Callable[[bytes, bytes], None] = lambda key, body: None
         self.closed: Promise[None] = Promise()  # the broker has let go of it
-        self._answers: deque[Promise[Any]] = deque()
+        # By the kind of answer: the queue, not the channel, answers a consume or a cancel, so
+        # those can be overtaken by the answers to later requests.
+        self._answers: defaultdict[int, deque[Promise[Any]]] = defaultdict(deque)
         self._consumers: dict[bytes, tuple[Callable[[Delivery], None], bool]] = {}
         self._consumer_numbers = itertools.count()
         self._poked: Promise[None] = Promise()
@@ -142,7 +144,10 @@ class Channel:
         )
 
     def cancel(self, tag: str) -> Promise[Any]:
-        """Deliveries that are on their way still reach the consumer, before the answer."""
+        """Deliveries that are on their way still reach the consumer, before the answer.
+
+        The consume must have been answered, or RabbitMQ may drop the whole connection.
+        """
         answer = self._ask(spec.Basic.Cancel(tag))
         answer.waiters.append(lambda: self._forget(tag))
         return answer
@@ -198,7 +203,8 @@ class Channel:
             self._consumers.clear()
             self._unacked.clear()
             while self._answers:
-                self._answers.popleft().fail(error)
+                for answer in self._answers.popitem()[1]:
+                    answer.fail(error)
             self.poke()
             self.on_close(error)
 
@@ -219,7 +225,7 @@ class Channel:
             answer.fail(self.error)
         else:
             self._tell(request)
-            self._answers.append(answer)
+            self._answers[request.INDEX + 1].append(answer)  # so for all that we ask
         return answer
 
     def receive(self, kind: int, payload: bytes) -> None:
@@ -266,8 +272,8 @@ class Channel:
         elif method.NAME == "Basic.Cancel":
             if method.consumer_tag.encode() in self._consumers:
                 self._close(Refused(NOT_FOUND, "the broker deleted its queue, or cancelled it"))
-        elif self._answers:
-            self._answers.popleft().resolve(method)
+        elif answers := self._answers.get(method.INDEX):
+            answers.popleft().resolve(method)
 
     def _receive_message(self, method: bytes, body: bytes) -> None:
         if method[:4] == frames.RETURN:

@@ -247,13 +247,16 @@ class PerCallReplies(Replies):
         channel.declare_exchange(reply_exchange(name))
         channel.bind(name, name, name)
         tag, consuming = channel.consume(name, lambda d: self._on_delivery(call, d), auto_ack=True)
-        self._queues[call] = (name, tag)
         try:
             await consuming
         except Refused:
             return  # the keeper hears of it too
-        if self._waiting.pop(call, True) is None:
+        if call in self._waiting and not channel.error:
+            del self._waiting[call]
+            self._queues[call] = (name, tag)
             call.queue()
+        else:
+            channel.cancel(tag)
 
     async def _keep(self, connection: Connection) -> None:
         with connection.channel() as channel:
