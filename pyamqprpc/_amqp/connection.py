@@ -143,12 +143,11 @@ class Connection:
         while at + 8 <= size:
             kind, number, length = read_start(data, at)
             end = at + length + 8
-            if end > size:
-                if number:
-                    self.heard_at = now
-                break
             if number:
                 self.heard_at = now
+            if end > size:
+                break
+            if number:
                 if channel := channels.get(number):
                     channel.receive(kind, data[at + 7 : end - 1])
             elif not self.ended:

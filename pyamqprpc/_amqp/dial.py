@@ -49,11 +49,10 @@ def dial(
     first_time: bool,
 ) -> tuple[Any, Address]:
     """Connect, calling ``go_on`` often meanwhile, and giving up when it returns false."""
-    warnings.filterwarnings("ignore", "BlockingConnection is deprecated", module=__name__)
     race = _Race(addresses, go_on, first_time)
     parameters = [_parameters(settings, address) for address in addresses]
     # pika asks this "class" to make the connection, and lends it the loop to do so.
-    connection = pika.BlockingConnection(parameters, _impl_class=race)  # type: ignore[arg-type]
+    connection = _open(parameters, _impl_class=race)
     assert race.winner
     return connection, race.winner[1]
 
@@ -63,15 +62,19 @@ def declare_apart(settings: Settings, address: Address, queue: Queue) -> bool:
 
     That refusal ends the whole connection, so this blocks on one of its own.
     """
-    warnings.filterwarnings("ignore", "BlockingConnection is deprecated", module=__name__)
     try:
-        with pika.BlockingConnection(_parameters(settings, address)) as connection:
+        with _open(_parameters(settings, address)) as connection:
             connection.channel().queue_declare(
                 queue.name, auto_delete=queue.auto_delete, arguments=dict(queue.arguments)
             )
     except Exception as error:
         return "transient_nonexcl_queues" in str(error)
     return False
+
+
+def _open(parameters: Any, **options: Any) -> Any:
+    warnings.filterwarnings("ignore", "BlockingConnection is deprecated", module=__name__)
+    return pika.BlockingConnection(parameters, **options)
 
 
 def _parameters(settings: Settings, address: Address) -> Any:

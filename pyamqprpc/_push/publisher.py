@@ -31,7 +31,6 @@ class Publisher:
         self._link = link
         self._route = route
         self._on_closed = on_closed
-        self._server: Server | None = None  # answers watchers' fetches
         self._closed = False
         self._reset()
 
@@ -39,7 +38,7 @@ class Publisher:
         """At first, and again in a forked child."""
         self._lock = threading.Lock()
         self._outbox: Outbox | None = None
-        self._server = None
+        self._server: Server | None = None  # answers watchers' fetches
         self._done = threading.Event()
 
     def __repr__(self) -> str:
