@@ -166,12 +166,15 @@ def test_a_will_is_still_in_force_after_renewals_and_a_reconnect(
         bus = scene.connect(link.url)
         publisher = bus.publisher("groups")
         watch = scene.watch(served=False)
-        link.cut()
+        wait_until(lambda: publisher._outbox.will._held > 3)
+        scene.expect_push(watch, publisher)
+        assert scene.resyncs() == {}
+        link.cut()  # in the middle of a renewal there are two wills, so the count may be either
         wait_until(lambda: link.accepted == 2 and bus.connected and scene.resyncs())
         assert publisher.flush()
         wait_until(lambda: publisher._outbox.will._held > 3)
         settle(watch)
-        assert scene.resyncs() == {"publisher_lost": 1}
+        assert set(scene.resyncs()) == {"publisher_lost"}
         missed = scene.change_silently()
         with link.outage():
             scene.expect(watch, missed)
