@@ -91,7 +91,7 @@ class Handoff:
         self.unconfirmed += 1
         lane.put(_Copy(self, job, queue, attempts))
 
-    def _settled(self, copy: "_Copy", fate: Fate) -> None:
+    def _settled(self, copy: "_Copy", fate: Fate, reason: str) -> None:
         original, parking = copy.job.delivery, copy.key.decode() == self._parking.name
         if fate is Fate.CONFIRMED:
             self._parked.inc(parking)
@@ -99,7 +99,11 @@ class Handoff:
             return
         if parking and fate is Fate.RETURNED:
             self._parking_lane.reopen()  # which declares the queue again
-        Alarm(self._link.clock, lambda: original.channel.requeue(original.tag)).set_in(1)
+        if fate is Fate.FORBIDDEN and copy.job.refused:  # it would block its queue for good
+            _log.error("%s: dropped a cast, as parking is refused: %s", self._topic, reason)
+            copy.job.intake.ack(original)
+        else:
+            Alarm(self._link.clock, lambda: original.channel.requeue(original.tag)).set_in(1)
         self._done()
 
     def _done(self) -> None:
@@ -129,4 +133,4 @@ class _Copy(Message):
         return True
 
     def settled(self, fate: Fate, reason: str) -> None:
-        self.handoff._settled(self, fate)
+        self.handoff._settled(self, fate, reason)

@@ -31,6 +31,7 @@ class Job:
     """
 
     method: Method
+    refused = False  # it is a cast that this server will never run
 
     def __init__(self, intake: "Intake", delivery: Delivery, now: float) -> None:
         """Raises ``ValueError`` if it is malformed."""

@@ -59,6 +59,7 @@ class Service:
         self._histograms: dict[tuple[str, str], Callable[[float], None]] = {}
         self._responder = Responder(link, topic, self._advance)
         self.intakes = self._make_intakes(exchange, server)
+        self._fanout = self.intakes[-1]
 
     def _make_intakes(self, exchange: str, server: str | None) -> list[Intake]:
         link, topic, flags = self._link, self._topic, self._link.settings.flags
@@ -105,7 +106,7 @@ class Service:
     def stop(self, done: threading.Event) -> None:
         """The broker requeues whatever has not been acked by now."""
         closed = [intake.channel.closed for intake in self.intakes if intake.channel]
-        private = self.intakes[-1].queue.name
+        private = self._fanout.queue.name
 
         async def tidy(connection: Connection) -> None:
             for promise in closed:
@@ -173,7 +174,7 @@ class Service:
 
     def _is_foreign(self, job: Job) -> bool:
         """Queues and fanout exchanges are named without the exchange, so two can collide."""
-        is_fanout = job.intake is self.intakes[-1]
+        is_fanout = job.intake is self._fanout
         source = job.delivery.key if is_fanout else job.delivery.exchange
         if source in (self._exchange, b""):
             return False
@@ -233,11 +234,14 @@ class Service:
     def _refuse(self, job: Job, name: str, error: Error) -> None:
         unknown = isinstance(error, (NoSuchMethod, UnsupportedVersion))
         self._count(name, "unknown_method" if unknown else "bad_request", 0)
-        if job.is_cast:
-            _log.error("%s: dropped a cast: %r", self._topic, error)
+        if not job.is_cast:
+            self._responder.refuse(job, error)
+        elif job.intake is self._fanout:  # it was for this server alone, so it has no later use
+            _log.error("%s: dropped a fanout cast: %r", self._topic, error)
             self._responder.answer(job, [])
         else:
-            self._responder.refuse(job, error)
+            job.refused = True
+            self._handoff.park(job, f"it cannot run here: {error!r}")
 
     def _discard(self, intake: Intake, delivery: Delivery, reason: str) -> None:
         self._link.metrics.discarded[reason].inc()

@@ -90,15 +90,39 @@ def test_a_method_must_return_its_result():
         rpc(True)
 
 
-def test_wrong_arguments_are_refused_before_the_method_starts(desk, client, caplog):
+def test_wrong_arguments_are_refused_before_the_method_starts(desk, client):
     with pytest.raises(InvalidArguments, match="desk.note.*unexpected.*'tga'.*missing.*'tag'"):
         client.call("note", tga=1)
     for send in (client.call, client.submit, client.cast):
         with pytest.raises(EncodeError, match=r"desk.note: argument tag\['at'\] is of type set"):
             send("note", padding="fine", tag={"at": {1}})
-    client.cast("missing")
-    wait_until(lambda: "dropped a cast: NoSuchMethod" in caplog.text)
     assert desk.started == []
+
+
+@pytest.mark.parametrize("queues", ["durable", "quorum"])
+def test_a_cast_that_cannot_run_is_parked_unless_it_is_a_fanout(
+    serve, client, admin, caplog, queues
+):
+    desk = serve(server="a", bus={"queues": queues, "max_message_bytes": 2000})
+    client.options(fanout=True).cast("missing", tag="fanout")
+    client.cast("missing", tag="method")
+    client.options(version="9.0").cast("note", tag="version")
+    client.options(server="a").cast("note", tag="arguments", unexpected=1)
+    client.cast("note", tag="size", padding="x" * 2000)
+    wait_until(lambda: "dropped a fanout cast: NoSuchMethod" in caplog.text)
+    wait_until(lambda: metric(desk.registry, "parked_casts_total") == 4)
+    desk.server.close()
+    parked = [payload(message) for message in iter(lambda: admin.get("desk_parked"), None)]
+    tags = sorted(cast["args"]["tag"] for cast in parked)
+    assert tags == ["arguments", "method", "size", "version"]
+    assert (desk.started, admin.depth("desk"), admin.depth("desk.a")) == ([], 0, 0)
+
+
+def test_a_cast_that_can_neither_run_nor_be_parked_holds_up_nobody(serve, client, admin, caplog):
+    serve(url=admin.add_user(configure="^(?!desk_parked)"), workers=1)
+    client.cast("missing")
+    assert client.options(timeout=WAIT).call("echo", value=1) == 1
+    assert "dropped a cast, as parking is refused" in caplog.text
 
 
 @contextmanager
