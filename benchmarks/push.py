@@ -136,8 +136,8 @@ def _flood(fleet, ids, seconds):
     }
 
 
-def events_case(routing, bindings):
-    return f"{routing}, {bindings:,} bindings"
+def events_case(routing, bindings, everything=False):
+    return f"{routing}, {bindings:,} bindings" + " and everything" * everything
 
 
 def events(rig):
@@ -146,10 +146,10 @@ def events(rig):
         return
     cells = {}
     for routing in ("direct", "topic"):
-        for bindings in (FEW, MANY):
+        for bindings, everything in ((FEW, False), (MANY, False), (MANY, True)):
             ids = make_ids(bindings)
-            fleet = Fleet(rig, OURS, bindings, [ids], routing)
+            fleet = Fleet(rig, OURS, bindings, [ids], routing, everything)
             # The same number of ids change in each case. The other bindings only exist.
             flood = partial(_flood, fleet, ids[:FEW], rig.options.seconds)
-            cells[events_case(routing, bindings), OURS] = flood
+            cells[events_case(routing, bindings, everything), OURS] = flood
     rig.interleave(cells)

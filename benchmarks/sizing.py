@@ -31,11 +31,9 @@ def _scaled(results, style, figure):
     return idle * GROWTH + changes * (GROWTH if style == "fanout" else 1)
 
 
-def _routing_cores(results, routing):
-    few, many = (
-        results.median("events", events_case(routing, count), OURS, "broker_us")
-        for count in (FEW, MANY)
-    )
+def _routing_cores(results, routing, everything=False):
+    cases = events_case(routing, FEW), events_case(routing, MANY, everything)
+    few, many = (results.median("events", case, OURS, "broker_us") for case in cases)
     return max(0, many - few) / (MANY - FEW) * BINDINGS * FLEET_CHANGE_RATE / 1e6
 
 
@@ -43,7 +41,7 @@ def sizing(results):
     needed = [
         *(("push", "changing", style, "queries") for style in STYLES),
         ("push", "reconnect", OURS, "rows"),
-        ("events", events_case("topic", MANY), OURS, "rate"),
+        ("events", events_case("topic", MANY, True), OURS, "rate"),
         ("resync", resync_case(SIZES[-1]), OURS, "rate"),
     ]
     if not all(results.series(*where) for where in needed):
@@ -60,7 +58,8 @@ Take {FLEET:,} agents that each use {IDS_EACH} of {RESOURCES * GROWTH:,} resourc
 {table(["Estimate for", *_COLUMNS], rows)}
 - The broker holds {BINDINGS:,} bindings. If its cost per event keeps rising as it did from {FEW} to
   {MANY:,} bindings, add {number(_routing_cores(results, "direct"))} cores with direct routing, or
-  {number(_routing_cores(results, "topic"))} with topic routing.
+  {number(_routing_cores(results, "topic"))} with topic routing. With direct routing and a watch of
+  everything, RabbitMQ 3.10 would need {number(_routing_cores(results, "direct", True))} more.
 - If all agents reconnect at once, the source answers {number(reconnect("queries") * GROWTH)}
   queries for {number(reconnect("rows") * GROWTH)} rows. At the rate of the largest resync above,
   the fleet is current after {number(BINDINGS / results.median(*needed[-1]))} s.

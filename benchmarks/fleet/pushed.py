@@ -17,10 +17,11 @@ def _resource(row):
 
 
 class Source(Table):
-    def __init__(self, url, count, routing="direct"):
+    def __init__(self, url, count, routing="direct", everything=False):
         super().__init__(count)
         self._bus = pyamqprpc.connect(url, routing=routing)
-        self._publisher = self._bus.publisher(TYPE, fetch=self._fetch)
+        list_ids = (lambda: list(self._rows)) if everything else None
+        self._publisher = self._bus.publisher(TYPE, fetch=self._fetch, list_ids=list_ids)
 
     def _fetch(self, ids):
         return [_resource(row) for row in self.query(ids)]
@@ -43,8 +44,10 @@ class Source(Table):
 
 
 class Agent(Copy):
-    def __init__(self, url, ids, routing="direct"):
+    def __init__(self, url, ids, routing="direct", everything=False):
         super().__init__(ids)
         self._bus = pyamqprpc.connect(url, routing=routing)
         self.watch = self._bus.watch(TYPE, on_change=lambda change: self.learn(change.new.data))
         self.watch.subscribe(*ids)
+        if everything:
+            check(self._bus.watch(TYPE, everything=True).wait_synced(), "no first listing")

@@ -13,6 +13,7 @@ from .resource import DATA_DEPTH, Value, as_id
 
 MAX_TYPE_BYTES = 100
 EVERYTHING = ""  # stands for the whole type; no id is empty
+PROBE = b'{"kind":"probe"}'  # only asks the broker whether anybody watches the whole type
 
 _ESCAPES = str.maketrans({"%": "%25", ".": "%2E", "*": "%2A", "#": "%23"})
 

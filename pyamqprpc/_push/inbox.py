@@ -68,6 +68,8 @@ class Inbox:
             for feed in self.feeds.values():
                 feed.on_notice(delivery.key.decode(errors="replace"))
             return
+        if delivery.body == events.PROBE:
+            return
         try:
             event = events.decode(delivery.body)
             feed = self.feeds[event.type]

@@ -10,6 +10,7 @@ from .._amqp.link import Link
 from .._amqp.message import INTERRUPTED, Fate, Message
 from .._amqp.tasks import Alarm
 from . import exchange
+from .audience import Audience
 from .events import Route
 from .will import RESYNC, Will
 
@@ -29,8 +30,8 @@ class Outbox:
     def __init__(self, link: Link, route: Route) -> None:
         self.link = link
         self._route = route
-        self._headers = route.headers
         self._lane = Lane(link, route.exchange.name, self._prepare)
+        self._audience = Audience(link, route, self._lane)
         self.will = Will(link, route, self._lane, self._wake_flushers)
         self._count = 0
         self._events: OrderedDict[_Event, None] = OrderedDict()  # unconfirmed, oldest first
@@ -67,6 +68,7 @@ class Outbox:
             self._published["event", "unknown"].inc(len(self._events))
         self._events.clear()
         self._lane.close()
+        self._audience.close()
         self._retry.cancel()
         if self.link.connection and not self.link.blocked:
             self.link.finish(lambda connection: self.will.dispose(connection, clean), done)
@@ -141,9 +143,13 @@ class _Event(Message):
     __slots__ = ("number", "outbox")
 
     def __init__(self, outbox: Outbox, number: int, key: bytes, body: bytes) -> None:
-        super().__init__(key, body, headers=outbox._headers)
+        super().__init__(key, body)
         self.outbox = outbox
         self.number = number
+
+    def writing(self, now: float) -> bool:
+        self.headers = self.outbox._audience.headers(now)
+        return True
 
     def settled(self, fate: Fate, reason: str) -> None:
         self.outbox._settled(self, fate, reason)

@@ -121,8 +121,7 @@ class Watch:
     @property
     def synced(self) -> bool:
         """Whether every subscribed id has been fetched since the last possible loss."""
-        if self._link.inherited:
-            self._open()
+        self._refuse_in_child()
         return not self._closed and not self._syncer.stale_for()
 
     def wait_synced(self, timeout: float = 60) -> bool:
@@ -139,8 +138,7 @@ class Watch:
 
     def close(self, timeout: float = 30) -> None:
         """Drop every subscription, and wait for an ``on_change`` that is running."""
-        if self._link.inherited:
-            self._open()
+        self._refuse_in_child()
         closing = Closing(self._link, timeout)
         self._stop()
         self._join(closing)
@@ -168,10 +166,13 @@ class Watch:
         self._syncer.pool.join(closing.reserve)  # a fetch that hangs must not hold us up
         self._on_closed(self)
 
-    def _open(self) -> threading.Condition:
-        """The lock, if the watch may be used."""
+    def _refuse_in_child(self) -> None:
         if self._link.inherited:
             raise Closed(f"the watch of {self._route.type!r} stayed with the parent process")
+
+    def _open(self) -> threading.Condition:
+        """The lock, if the watch may be used."""
+        self._refuse_in_child()
         if self._closed:
             raise Closed(f"the watch of {self._route.type!r} is closed")
         return self._progress

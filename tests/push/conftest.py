@@ -2,7 +2,7 @@
 
 import pytest
 
-from pyamqprpc._push import cache, syncer
+from pyamqprpc._push import audience, cache, syncer
 
 from .scene import Scene
 
@@ -11,6 +11,7 @@ from .scene import Scene
 def short_waits(monkeypatch):
     monkeypatch.setattr(syncer, "JITTER", 0.05)
     monkeypatch.setattr(cache, "SECOND_FETCH_AFTER", 0.1)
+    monkeypatch.setattr(audience, "LEASE", 0.05)
     monkeypatch.setattr(cache, "MAX_BACKOFF", 0.2)
 
 

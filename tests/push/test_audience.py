@@ -1,0 +1,63 @@
+"""A busy publisher leaves out the key of the whole type, but only while that loses nothing."""
+
+import time
+
+import pytest
+
+from pyamqprpc._push import audience, cache
+from tests.kit import wait_until
+
+LEASE = 1.0
+
+
+@pytest.fixture
+def has_second_key(scene, admin, monkeypatch):
+    """Publishes an event, and tells how it reached the broker."""
+    monkeypatch.setattr(audience, "LEASE", LEASE)
+    monkeypatch.setattr(cache, "SECOND_FETCH_AFTER", 2 * LEASE)
+    assert scene.publisher.flush()
+    admin.bind(admin.declare_queue("spy"), scene.exchange, "spied")
+
+    def has_second_key():
+        scene.publisher.changed("spied")
+        assert scene.publisher.flush()
+        return "CC" in (admin.get("spy").properties.headers or {})
+
+    return has_second_key
+
+
+def test_the_second_fetch_comes_well_after_the_end_of_a_lease():
+    assert audience.LEASE < cache.SECOND_FETCH_AFTER / 2
+
+
+def test_the_key_goes_under_load_and_is_back_after_a_lease_with_no_answer(scene, has_second_key):
+    assert all(has_second_key() for _ in range(audience.BUSY))
+    wait_until(lambda: not has_second_key())
+    scene.publisher._outbox._audience._lane.put = lambda probe: None
+    assert scene.publisher.flush()  # so the I/O thread is not in the middle of a probe
+    time.sleep(LEASE)
+    assert has_second_key()
+
+
+def test_a_watch_of_everything_that_starts_during_a_lease_misses_nothing(scene, has_second_key):
+    wait_until(lambda: not has_second_key())
+    watch = scene.agent.watch("groups", everything=True)
+    assert watch.wait_synced()
+    scene.update("a", "with one key")
+    scene.update("new", "with one key")
+    del scene.source.rows["b"]
+    scene.publisher.delete("b")
+    wait_until(lambda: watch.snapshot() == scene.source.rows)
+    assert scene.resyncs() == {}
+
+
+def test_a_watch_of_everything_gets_every_event_of_a_busy_publisher(scene, monkeypatch):
+    monkeypatch.setattr(audience, "REST", 0)
+    watch = scene.watch(everything=True)
+    for _ in range(20):
+        for _ in range(2 * audience.BUSY):
+            scene.update("a")
+        assert scene.publisher.flush()
+    wait_until(lambda: scene.metric("event_lag_seconds_count") == 40 * audience.BUSY)
+    assert watch.snapshot() == scene.source.rows
+    assert scene.metric("discarded_messages_total") == 0
