@@ -66,6 +66,8 @@ class TestBroker:
     def test_comes_back_with_its_port_and_data(self, own_broker, admin, end):
         admin.declare_queue("kept")
         admin.publish("", "kept", "hello", delivery_mode=2)
+        # Mnesia may still be buffering the record that commits its last change.
+        own_broker.eval("catch mnesia_recover:sync(), catch mnesia:sync_log(), ok")
         end(own_broker)
         with pytest.raises(pika.exceptions.AMQPConnectionError):
             admin.depth("kept")
