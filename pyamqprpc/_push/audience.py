@@ -7,11 +7,10 @@ from .._amqp.lane import Lane
 from .._amqp.link import Link
 from .._amqp.message import Fate, Headers, Message
 from .._amqp.tasks import Alarm
-from .cache import SECOND_FETCH_AFTER
 from .events import EVERYTHING, PROBE, Route
 
 BUSY = 8  # events that make a probe worth its cost
-LEASE = SECOND_FETCH_AFTER / 4  # the rest is for a binding to reach every node of a cluster
+LEASE = 0.25  # part of the protocol: publishers and watchers must agree on it
 REST = 5.0  # after a probe that somebody received
 
 
@@ -19,8 +18,8 @@ class Audience:
     """For a message with two keys, RabbitMQ 3.10 searches every binding of the exchange.
 
     So a busy publisher sends probes to the second key. One that comes back shows that nobody had
-    bound it, and for ``LEASE`` from its sending events go without. Whoever binds it meanwhile
-    misses nothing, as those events were committed before that watcher's second fetch.
+    bound it, and for ``LEASE`` from its sending events go without. Whoever binds that key waits
+    as long before it fetches, and so misses nothing.
 
     Only the I/O thread uses it.
     """

@@ -11,9 +11,9 @@ from .._amqp.keeper import Keeper
 from .._amqp.link import NOTICES, Link
 from .._amqp.tasks import Promise
 from .._errors import ConfigError
-from . import events, exchange
+from . import audience, events, exchange
 from .cache import CHUNK
-from .events import Route
+from .events import EVERYTHING, Route
 from .syncer import Syncer
 
 _log = logging.getLogger(__name__)
@@ -182,6 +182,8 @@ class Feed:
         for syncer in list(self._syncers):
             if ids := syncer.take_unbound():
                 await channel.bind(queue, route.exchange.name, *map(route.key, ids))
+                if EVERYTHING in ids and route.headers:  # events may lack its key for this long
+                    await self._link.clock.sleep(audience.LEASE)
                 syncer.on_bound()
                 busy = True
         return busy

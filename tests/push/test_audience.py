@@ -14,7 +14,6 @@ LEASE = 1.0
 def has_second_key(scene, admin, monkeypatch):
     """Publishes an event, and tells how it reached the broker."""
     monkeypatch.setattr(audience, "LEASE", LEASE)
-    monkeypatch.setattr(cache, "SECOND_FETCH_AFTER", 2 * LEASE)
     assert scene.publisher.flush()
     admin.bind(admin.declare_queue("spy"), scene.exchange, "spied")
 
@@ -26,10 +25,6 @@ def has_second_key(scene, admin, monkeypatch):
     return has_second_key
 
 
-def test_the_second_fetch_comes_well_after_the_end_of_a_lease():
-    assert audience.LEASE < cache.SECOND_FETCH_AFTER / 2
-
-
 def test_the_key_goes_under_load_and_is_back_after_a_lease_with_no_answer(scene, has_second_key):
     assert all(has_second_key() for _ in range(audience.BUSY))
     wait_until(lambda: not has_second_key())
@@ -39,12 +34,15 @@ def test_the_key_goes_under_load_and_is_back_after_a_lease_with_no_answer(scene,
     assert has_second_key()
 
 
-def test_a_watch_of_everything_that_starts_during_a_lease_misses_nothing(scene, has_second_key):
+def test_a_watch_of_everything_that_starts_during_a_lease_misses_nothing(
+    scene, has_second_key, monkeypatch
+):
+    monkeypatch.setattr(cache, "SECOND_FETCH_AFTER", 1000)
     wait_until(lambda: not has_second_key())
     watch = scene.agent.watch("groups", everything=True)
     assert watch.wait_synced()
-    scene.update("a", "with one key")
-    scene.update("new", "with one key")
+    scene.update("a")
+    scene.update("new")
     del scene.source.rows["b"]
     scene.publisher.delete("b")
     wait_until(lambda: watch.snapshot() == scene.source.rows)
