@@ -1,5 +1,6 @@
 """The test tools do what the rest of the suite takes for granted."""
 
+import itertools
 import multiprocessing
 import os
 import select
@@ -7,6 +8,7 @@ import signal
 import socket
 import ssl
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -337,6 +339,23 @@ class TestKit:
             admin.close_connections()
             with pytest.raises(pika.exceptions.ConnectionClosedByBroker, match="320"):
                 connection.sleep(30)
+
+    def test_admin_deletes_an_exchange_safely_under_a_stream_of_binds(self, admin):
+        def bind(flowing):
+            with pytest.raises(pika.exceptions.ChannelClosedByBroker), admin.channel() as channel:
+                for key in itertools.count():
+                    channel.queue_bind("q", "x", str(key))
+                    flowing.set()
+
+        admin.declare_queue("q")
+        with ThreadPoolExecutor(1) as pool:
+            for _ in range(5):
+                admin.declare_exchange("x")
+                binding = pool.submit(bind, flowing := threading.Event())
+                assert flowing.wait(30)
+                admin.delete_exchange("x")
+                binding.result(30)
+                assert admin.bindings() == []
 
     def test_cluster_keeps_a_quorum_queue_through_the_death_of_one_node_and_of_all(self, cluster):
         first, second, third = map(Admin, cluster.nodes, cluster.urls)

@@ -24,6 +24,18 @@ Plain = fun
 end
 """
 
+_DELETE_EXCHANGE = """
+Pause = fun(Pids) ->
+    [begin catch sys:suspend(Pid, 30000), Pid end
+     || Pid <- Pids, (catch rabbit_khepri:is_enabled()) == true]
+end,
+Readers = Pause(rabbit_networking:local_connections()),
+Channels = Pause(rabbit_channel:list_local()),
+rabbit_exchange:delete({resource, %s, exchange, %s}, false, <<"test">>),
+[catch sys:resume(Pid) || Pid <- Channels ++ Readers],
+ok
+"""
+
 
 def _binary(text):
     return f"<<{','.join(map(str, text.encode()))}>>"
@@ -88,8 +100,8 @@ class Admin:
         )
 
     def delete_exchange(self, exchange):
-        with self.channel() as channel:
-            channel.exchange_delete(exchange)
+        """With Khepri, clients are paused meanwhile: see "Faults of the broker" in brokers.rst."""
+        self.broker.eval(_DELETE_EXCHANGE % (self._vhost, _binary(exchange)))
 
     def publish(self, exchange, key, body, **properties):
         """Publish, and wait for the confirm. A body that is not text or bytes goes as JSON."""
