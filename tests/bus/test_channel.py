@@ -10,8 +10,10 @@ from tests.kit import metric, wait_until
 def test_a_cancel_is_not_over_when_a_later_request_is_answered_first(amqp_bus, admin):
     """A delivery to a consumer that we had forgotten would be lost to the next cumulative ack."""
     admin.declare_queue("backlog")
-    for n in range(1000):
-        admin.publish("", "backlog", {"n": n})
+    with admin.channel() as channel:
+        for _ in range(1000):
+            channel.basic_publish("", "backlog", b"")
+    wait_until(lambda: admin.depth("backlog") == 1000)
     link, done = amqp_bus._life.caller().link, threading.Event()
     deliveries, answers, left = [], [], []
 

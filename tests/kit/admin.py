@@ -25,14 +25,23 @@ end
 """
 
 _DELETE_EXCHANGE = """
-Pause = fun(Pids) ->
-    [begin catch sys:suspend(Pid, 30000), Pid end
-     || Pid <- Pids, (catch rabbit_khepri:is_enabled()) == true]
+Pause = fun Again(Done) ->
+    case (rabbit_networking:local_connections() ++ rabbit_channel:list_local()) -- Done of
+        [] -> Done;
+        New -> [catch sys:suspend(Pid, 30000) || Pid <- New], Again(New ++ Done)
+    end
 end,
-Readers = Pause(rabbit_networking:local_connections()),
-Channels = Pause(rabbit_channel:list_local()),
-rabbit_exchange:delete({resource, %s, exchange, %s}, false, <<"test">>),
-[catch sys:resume(Pid) || Pid <- Channels ++ Readers],
+Paused = case catch rabbit_khepri:is_enabled() of true -> Pause([]); _ -> [] end,
+Name = {resource, %s, exchange, %s},
+rabbit_exchange:delete(Name, false, <<"test">>),
+AwaitCache = fun Poll() ->
+    case Paused /= [] andalso rabbit_exchange:lookup(Name) of
+        {ok, _} -> timer:sleep(5), Poll();
+        _ -> ok
+    end
+end,
+AwaitCache(),
+[catch sys:resume(Pid) || Pid <- Paused],
 ok
 """
 

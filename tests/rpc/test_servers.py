@@ -1,9 +1,11 @@
 """Servers that are busy, closing or crashing."""
 
+import json
 import threading
 import time
 from collections import Counter
 
+import pika
 import pytest
 
 from pyamqprpc import ServerLost, rpc
@@ -223,10 +225,10 @@ def test_a_backlog_that_is_flagged_as_a_whole_is_not_paced(serve, admin, monkeyp
     monkeypatch.setattr(handoff, "PACE", 0.025)
     serve().bus.close()
     tags = list(range(2000))
-    for tag in tags:
-        cast = {"method": "note", "args": {"tag": tag}}
-        admin.publish("", "desk", cast, headers={job.ATTEMPTS: 1})
     with admin.channel() as channel:
+        for tag in tags:
+            cast = json.dumps({"method": "note", "args": {"tag": tag}})
+            channel.basic_publish("", "desk", cast, pika.BasicProperties(headers={job.ATTEMPTS: 1}))
         for _ in tags:
             wait_until(lambda: channel.basic_get("desk")[0])
     wait_until(lambda: admin.depth("desk") == len(tags))
