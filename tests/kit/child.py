@@ -79,7 +79,11 @@ class Child:
         return list(iter(lambda: self._next(deadline, "the end of the output"), None))
 
     def send(self, line=""):
-        print(line, file=self._process.stdin, flush=True)
+        try:
+            print(line, file=self._process.stdin, flush=True)
+        except BrokenPipeError:
+            ended = f"the child ended with {self.wait()}. Its stderr:\n{self.stderr}"
+            raise AssertionError(ended) from None
 
     def wait(self, timeout=30):
         """Return its exit status, which is minus the signal's number if one ended it."""
