@@ -31,11 +31,11 @@ Pause = fun Again(Done) ->
         New -> [catch sys:suspend(Pid, 30000) || Pid <- New], Again(New ++ Done)
     end
 end,
-Paused = case catch rabbit_khepri:is_enabled() of true -> Pause([]); _ -> [] end,
+Paused = Pause([]),
 Name = {resource, %s, exchange, %s},
 rabbit_exchange:delete(Name, false, <<"test">>),
 AwaitCache = fun Poll() ->
-    case Paused /= [] andalso rabbit_exchange:lookup(Name) of
+    case rabbit_exchange:lookup(Name) of
         {ok, _} -> timer:sleep(5), Poll();
         _ -> ok
     end
@@ -110,7 +110,11 @@ class Admin:
 
     def delete_exchange(self, exchange):
         """With Khepri, clients are paused meanwhile: see "Faults of the broker" in brokers.rst."""
-        self.broker.eval(_DELETE_EXCHANGE % (self._vhost, _binary(exchange)))
+        if self.broker.eval("(catch rabbit_khepri:is_enabled()) == true"):
+            self.broker.eval(_DELETE_EXCHANGE % (self._vhost, _binary(exchange)))
+        else:
+            with self.channel() as channel:
+                channel.exchange_delete(exchange)
 
     def publish(self, exchange, key, body, **properties):
         """Publish, and wait for the confirm. A body that is not text or bytes goes as JSON."""
