@@ -52,7 +52,7 @@ class Handoff:
 
     def give_back(self, job: Job) -> None:
         job.returns += 1
-        self._send(self._link.queues, job, job.intake.queue.name, job.attempts)
+        self._send_back(job, job.attempts)
 
     def try_again(self, job: Job) -> None:
         """Count a lost server against it.
@@ -61,12 +61,12 @@ class Handoff:
         two go back one at a time, so that the next crash is counted against the guilty one alone.
         """
         if job.intake.replaying:  # it is no suspect, and pacing a whole backlog would take hours
-            self._send(self._link.queues, job, job.intake.queue.name, job.attempts or 1)
+            self._send_back(job, job.attempts or 1)
         elif job.attempts and job.deliveries < MAX_DELIVERIES:
             self._suspects.append(job)
             self._pace.set_in(PACE)
         else:
-            self._send(self._link.queues, job, job.intake.queue.name, job.attempts + 1)
+            self._send_back(job, job.attempts + 1)
 
     def park(self, job: Job, why: str) -> None:
         _log.error(
@@ -83,9 +83,12 @@ class Handoff:
             self._suspects.popleft()  # the broker has taken it back
         if self._suspects and not self._suspect_running():
             job = self._suspects.popleft()
-            self._send(self._link.queues, job, job.intake.queue.name, job.attempts + 1)
+            self._send_back(job, job.attempts + 1)
         if self._suspects:
             self._pace.set_in(PACE)
+
+    def _send_back(self, job: Job, attempts: int) -> None:
+        self._send(self._link.queues, job, job.intake.queue.name, attempts)
 
     def _send(self, lane: Lane, job: Job, queue: str, attempts: int) -> None:
         self.unconfirmed += 1
