@@ -6,13 +6,16 @@ WORKERS ?= 4
 PINS ?=
 ARGS ?=
 
-.PHONY: demo test lint docs soak bench dashboard broker prometheus
+.PHONY: demo test test-slow lint docs soak bench dashboard broker prometheus
 
 demo: $(VENV)/demo/ready $(if $(PYAMQPRPC_URL),,broker)
 	@$(WITH_BROKER) $(VENV)/demo/bin/python examples/demo.py $(ARGS)
 
 test: $(VENV)/test/ready broker prometheus
-	$(VENV)/test/bin/python -m pytest -n $(WORKERS) --dist loadgroup $(ARGS)
+	$(VENV)/test/bin/python -m pytest -n $(WORKERS) --dist loadgroup -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/test/ready broker prometheus
+	$(VENV)/test/bin/python -m pytest -n $(WORKERS) --dist loadgroup -m slow $(ARGS)
 
 lint: $(VENV)/lint/ready
 	$(VENV)/lint/bin/ruff check .

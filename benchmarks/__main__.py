@@ -16,21 +16,14 @@ import psutil
 
 from pyamqprpc.testing import Broker
 
-from . import push, resync, rpc
+from . import resync
 from .fleet import STYLES
 from .peers import PEERS
 from .results import DEFAULT_PATH, Results
 from .rig import Rig
-from .tables import TABLES, conditions, section_table
+from .suite import SECTIONS, TABLES
+from .tables import conditions, section_table
 from .targets import targets
-
-SECTIONS = {
-    section.__name__: section
-    for section in [
-        *(rpc.calls, rpc.scale, rpc.payloads, rpc.cluster, rpc.idle),
-        *(push.push, push.events, resync.resync),
-    ]
-}
 
 
 def positive(kind):

@@ -6,7 +6,8 @@ from pathlib import Path
 from .plot import plot
 from .results import DEFAULT_PATH, Results
 from .sizing import sizing
-from .tables import TABLES, conditions, peer_wins, section_table
+from .suite import TABLES
+from .tables import conditions, peer_wins, section_table
 from .targets import targets
 
 _IMAGE = """\

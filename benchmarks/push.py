@@ -10,6 +10,7 @@ from .fleet import POLL_INTERVAL, STYLES
 from .fleet.base import make_ids
 from .meter import CpuMeter, check, latency_figures
 from .peers import OURS
+from .results import LATENCY, middle, ratios, spread
 from .rig import SECOND_PASS
 from .worker import call_all
 
@@ -153,3 +154,41 @@ def events(rig):
             flood = partial(_flood, fleet, ids[:FEW], rig.options.seconds)
             cells[events_case(routing, bindings, everything), OURS] = flood
     rig.interleave(cells)
+
+
+SECTIONS = [push, events]
+
+LOAD = [
+    ("Queries/s", "queries", middle),
+    ("Deliveries/s", "deliveries", middle),
+    *((f"{p.title()} cores", f"{p}_cores", middle) for p in ("agents", "source", "broker")),
+]
+_RECONNECT = [
+    ("Seconds until current", "seconds", spread),
+    ("Queries", "queries", middle),
+    ("Rows", "rows", middle),
+    ("Peak queries/s", "peak_queries", spread),
+    ("Peak rows/s", "peak_rows", spread),
+]
+_EVENTS = [
+    ("Events/s", "rate", spread),
+    ("Publisher µs", "source_us", middle),
+    ("Watch µs", "agents_us", middle),
+    ("Broker µs", "broker_us", middle),
+]
+TABLES = {
+    "push": ("push", LOAD),
+    "lag": ("push", LATENCY),
+    "reconnect": ("push", _RECONNECT),
+    "events": ("events", _EVENTS),
+}
+
+
+def targets(series):
+    yield "Source queries/s when idle", series("push", "idle", OURS, "queries"), "= 0", ""
+    events = [series("push", "changing", OURS, name) for name in ("events", "events_needed")]
+    yield "Events that reach agents, times those needed", ratios(*events), "= 1", ""
+    yield "Commit to on_change, p99 in ms", series("push", "changing", OURS, "p99_ms"), "< 20", ""
+    for routing in ("direct", "topic"):
+        for case in (events_case(routing, FEW), events_case(routing, MANY)):
+            yield f"Events/s, {case}", series("events", case, OURS, "rate"), "≥ 10000", ""

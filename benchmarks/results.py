@@ -68,3 +68,7 @@ def table(header, rows):
     rule = ["=" * width for width in widths]
     lines = [rule, header, rule, *rows, rule]
     return "".join("  ".join(map(str.ljust, line, widths)).rstrip() + "\n" for line in lines)
+
+
+#: Columns of a table: a heading, a figure, and how its rounds are written.
+LATENCY = [("p50 ms", "p50_ms", middle), ("p99 ms", "p99_ms", spread)]

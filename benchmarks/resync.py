@@ -3,6 +3,7 @@
 from .binders import EXCHANGE
 from .meter import check, wait_for
 from .peers import OURS
+from .results import middle, ratios, spread
 from .rig import SECOND_PASS
 
 SIZES = [1_000, 10_000, 100_000]
@@ -46,3 +47,13 @@ def resync(rig):
     for count in rig.options.ids if rig.chosen([OURS]) else []:
         with rig.scope():
             _measure(rig, count)
+
+
+SECTIONS = [resync]
+TABLES = {"resync": ("resync", [("Seconds", "seconds", spread), ("Ids/s", "rate", middle)])}
+
+
+def targets(series):
+    for case in map(resync_case, SIZES):
+        slower = ratios(*(series("resync", case, peer, "seconds") for peer in (OURS, BARE)))
+        yield f"Time to resync {case}, times bare binds", slower, "≤ 1.5", ""

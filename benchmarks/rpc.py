@@ -5,6 +5,7 @@ from functools import partial
 from tests.kit import Cluster
 
 from .peers import OURS, PEERS
+from .results import LATENCY, middle, ratios, spread
 from .rig import SECOND_PASS, pid_of
 from .worker import call_all
 
@@ -93,3 +94,45 @@ def idle(rig):
         buses = rig.start_all("footprint:Idle", [[rig.vhost()] for _ in range(rig.options.rounds)])
         for figures in call_all(buses, "run", SECOND_PASS, 5 * rig.options.seconds):
             rig.record("idle", OURS, figures)
+
+
+SECTIONS = [calls, scale, payloads, cluster, idle]
+
+CALLS = [
+    ("Calls/s", "rate", spread),
+    *LATENCY,
+    *((f"{part.title()} µs", f"{part}_us", middle) for part in ("client", "server", "broker")),
+]
+TABLES = {name: (name, CALLS) for name in ("calls", "scale", "payloads", "cluster")}
+
+
+def targets(series):
+    def against(section, case, peer, figure="rate"):
+        return ratios(series(section, case, OURS, figure), series(section, case, peer, figure))
+
+    def between(section, case, base):
+        return ratios(series(section, case, OURS, "rate"), series(section, base, OURS, "rate"))
+
+    for case, peer, must, aim in [
+        ("64 threads", "oslo", "≥ 8", "≥ 12"),
+        ("64 threads", "nameko", "≥ 6", ""),
+        ("64 threads", "aio-pika", "≥ 4", ""),
+        ("64 threads", "tutorial", "≥ 2", ""),
+        ("64 threads", "tutorial-tuned", "", ""),
+        ("64 threads", "per-call", "≥ 10", ""),
+        ("1 thread", "oslo", "≥ 2.2", ""),
+        ("1 thread", "aio-pika", "≥ 1.5", ""),
+        ("1 thread", "tutorial", "", "≥ 1"),
+    ]:
+        yield f"Calls/s at {case}, times {peer}", against("calls", case, peer), must, aim
+    tails = [series("calls", "64 threads", peer, "p99_ms") for peer in ("oslo", OURS)]
+    yield "p99 at 64 threads, oslo's over ours", ratios(*tails), "≥ 6", "≥ 10"
+    three = between("cluster", "3 nodes, clients on one", "1 node")
+    yield "Calls/s on 3 nodes, times 1 node", three, "≥ 0.9", ""
+    for case in ("640 threads", "10,000 futures"):
+        yield f"Calls/s at {case}, times 64", between("scale", case, "64 threads"), "≥ 0.7", ""
+    pending = series("scale", "10,000 pending", OURS, "pending_bytes")
+    yield "Bytes per pending call", pending, "< 4000", ""
+    for case in LARGE:
+        yield f"Calls/s at {case}, times oslo", against("payloads", case, "oslo"), "≥ 1", ""
+    yield "Idle bus, % of a core", series("idle", "idle", OURS, "core_percent"), "< 0.2", ""

@@ -1,46 +1,10 @@
 """The table of each section, and of where a peer wins."""
 
 from .peers import OURS
-from .results import middle, number, spread, table
-
-_LATENCY = [("p50 ms", "p50_ms", middle), ("p99 ms", "p99_ms", spread)]
-_CALLS = [
-    ("Calls/s", "rate", spread),
-    *_LATENCY,
-    *((f"{part.title()} µs", f"{part}_us", middle) for part in ("client", "server", "broker")),
-]
-_LOAD = [
-    ("Queries/s", "queries", middle),
-    ("Deliveries/s", "deliveries", middle),
-    *((f"{p.title()} cores", f"{p}_cores", middle) for p in ("agents", "source", "broker")),
-]
-_RECONNECT = [
-    ("Seconds until current", "seconds", spread),
-    ("Queries", "queries", middle),
-    ("Rows", "rows", middle),
-    ("Peak queries/s", "peak_queries", spread),
-    ("Peak rows/s", "peak_rows", spread),
-]
-_EVENTS = [
-    ("Events/s", "rate", spread),
-    ("Publisher µs", "source_us", middle),
-    ("Watch µs", "agents_us", middle),
-    ("Broker µs", "broker_us", middle),
-]
-
-#: For each table: its section, and a heading, figure and format for each column.
-#: It has a row for every case and peer that has all those figures.
-TABLES = {
-    "calls": ("calls", _CALLS),
-    "scale": ("scale", _CALLS),
-    "payloads": ("payloads", _CALLS),
-    "cluster": ("cluster", _CALLS),
-    "push": ("push", _LOAD),
-    "lag": ("push", _LATENCY),
-    "reconnect": ("push", _RECONNECT),
-    "events": ("events", _EVENTS),
-    "resync": ("resync", [("Seconds", "seconds", spread), ("Ids/s", "rate", middle)]),
-}
+from .push import LOAD
+from .results import LATENCY, number, spread, table
+from .rpc import CALLS
+from .suite import TABLES
 
 
 def section_table(results, name):
@@ -57,8 +21,8 @@ def peer_wins(results):
     """List every median of a peer that is better than ours in the same case."""
     rows = []
     for section, columns in [
-        *((section, [_CALLS[0], _LATENCY[1]]) for section in ("calls", "scale", "payloads")),
-        ("push", [*_LOAD, _LATENCY[1]]),
+        *((section, [CALLS[0], LATENCY[1]]) for section in ("calls", "scale", "payloads")),
+        ("push", [*LOAD, LATENCY[1]]),
     ]:
         for case, peer in results.cells(section):
             for heading, figure, _ in columns:

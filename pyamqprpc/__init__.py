@@ -19,13 +19,13 @@ from ._errors import (
     Unavailable,
     UnsupportedVersion,
 )
-from ._push.publisher import Publisher
+from ._push.publishing.publisher import Publisher
 from ._push.resource import Change, Resource
-from ._push.watch import Watch
-from ._rpc.client import Client
-from ._rpc.dispatch import rpc
+from ._push.watching.watch import Watch
+from ._rpc.calling.client import Client
 from ._rpc.request import Request, current_request
-from ._rpc.server import Server
+from ._rpc.serving.dispatch import rpc
+from ._rpc.serving.server import Server
 from ._version import __version__
 
 __all__ = [

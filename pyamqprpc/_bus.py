@@ -8,16 +8,15 @@ from prometheus_client import REGISTRY, CollectorRegistry
 
 from . import _checks, _metrics, _settings
 from ._errors import ConfigError
-from ._life import Life
+from ._lifecycle import Lifecycle
 from ._push.events import MAX_TYPE_BYTES, Route
-from ._push.publisher import Publisher
+from ._push.publishing.publisher import Publisher
 from ._push.resource import Change, Fetch, ListIds
 from ._push.source import RemoteSource, SourceEndpoint
-from ._push.syncer import MIN_PATIENCE
-from ._push.watch import Watch
-from ._rpc.client import Client
-from ._rpc.dispatch import Dispatcher
-from ._rpc.server import Server
+from ._push.watching.watch import Watch
+from ._rpc.calling.client import Client
+from ._rpc.serving.dispatch import Dispatcher
+from ._rpc.serving.server import Server
 
 FETCH_WORKERS = 8  # few, so that a fleet that resyncs waits in the broker, not in the database
 
@@ -66,10 +65,10 @@ def connect(
     )
     bus = Bus(settings, _metrics.of(registry))
     try:
-        link = bus._life.caller(must_connect=True).link
-        link.started.wait()
-        if link.failure:
-            raise link.failure
+        io = bus._lifecycle.caller(must_connect=True).io
+        io.started.wait()
+        if io.failure:
+            raise io.failure
     except BaseException:
         bus.close(timeout=1)
         raise
@@ -85,7 +84,7 @@ class Bus:
 
     def __init__(self, settings: _settings.Settings, metrics: _metrics.Metrics) -> None:
         self._settings = settings
-        self._life = Life(settings, metrics)
+        self._lifecycle = Lifecycle(settings, metrics)
 
     def __repr__(self) -> str:
         return f"<pyamqprpc.Bus {self._settings.exchange!r} on {self._settings.brokers}>"
@@ -94,12 +93,12 @@ class Bus:
         return self
 
     def __exit__(self, exc_type: object, *exc_info: object) -> None:
-        self._life.close(30, clean=exc_type is None)
+        self._lifecycle.close(30, clean=exc_type is None)
 
     @property
     def connected(self) -> bool:
         """Whether the connection is up right now."""
-        return self._life.connected
+        return self._lifecycle.connected
 
     def serve(
         self,
@@ -119,10 +118,12 @@ class Bus:
         :param workers: How many methods may run at once.
         """
         dispatcher = Dispatcher(endpoints, version, namespace)
-        life = self._life
-        with life.adding() as link:
-            part = life.add(Server(link, topic, dispatcher, server, exchange, workers, life.forget))
-        with life.starting(part):
+        lifecycle = self._lifecycle
+        with lifecycle.adding() as io:
+            part = lifecycle.add(
+                Server(io, topic, dispatcher, server, exchange, workers, lifecycle.close_part)
+            )
+        with lifecycle.starting(part):
             part._start()
         return part
 
@@ -140,8 +141,8 @@ class Bus:
         :param idempotent: Allow a request to be sent, and run, again if it may have been lost.
         :param reply_queue: ``"shared"``, or ``"per-call"`` for servers that predate it.
         """
-        self._life.require("open", "draining")
-        return Client(self._life.caller, self._settings, topic, options)
+        self._lifecycle.require("open", "draining")
+        return Client(self._lifecycle.caller, self._settings, topic, options)
 
     def publisher(
         self, type: str, *, fetch: Fetch | None = None, list_ids: ListIds | None = None
@@ -155,10 +156,12 @@ class Bus:
         _checks.functions(fetch=fetch, list_ids=list_ids)
         if list_ids and not fetch:
             raise ConfigError("a publisher with list_ids= needs fetch= too")
-        route, life = self._route(type), self._life
-        with life.adding():
-            part = life.add(Publisher(lambda: life.caller().link, route, life.forget))
-        with life.starting(part):
+        route, lifecycle = self._route(type), self._lifecycle
+        with lifecycle.adding():
+            part = lifecycle.add(
+                Publisher(lambda: lifecycle.caller().io, route, lifecycle.close_part)
+            )
+        with lifecycle.starting(part):
             part._start()
             if fetch:
                 endpoint = SourceEndpoint(fetch, list_ids, self._settings.max_message_bytes)
@@ -190,28 +193,30 @@ class Bus:
         if everything and fetch and not list_ids:
             raise ConfigError("a watch with everything=True and fetch= needs list_ids= too")
         route = self._route(type)
-        client = self.client(route.fetch_topic, idempotent=True, timeout=4 * MIN_PATIENCE)
+        timeout = 4 * self._settings.timings.fetch_timeout
+        client = self.client(route.fetch_topic, idempotent=True, timeout=timeout)
         remote = RemoteSource(client, self._settings.max_message_bytes)
-        life = self._life
-        with life.adding():
+        lifecycle = self._lifecycle
+        with lifecycle.adding():
             options = (fetch, list_ids, on_change, everything, audit)
-            part = life.add(Watch(life.inbox, route, remote, *options, life.forget))
-        with life.starting(part):
+            part = lifecycle.add(
+                Watch(lifecycle.event_queue, route, remote, *options, lifecycle.close_part)
+            )
+        with lifecycle.starting(part):
             part._start()
         return part
 
     def wait(self) -> None:
         """Block until the bus is closed or, in the main thread, until SIGINT or SIGTERM."""
-        self._life.wait()
+        self._lifecycle.wait()
 
     def close(self, timeout: float = 30) -> None:
         """Drain the servers, flush the publishers, end every pending call and disconnect.
 
         It returns within the timeout, and may be repeated. Called from an RPC method, it starts
-        all that and returns. A signal handler that has interrupted the library waits for a second
-        at most, and the rest goes on behind it.
+        all that and returns. In a signal handler it may do the same, after waiting for a second.
         """
-        self._life.close(timeout, clean=True)
+        self._lifecycle.close(timeout, clean=True)
 
     def _route(self, type: str) -> Route:
         type = _checks.name("type", type, MAX_TYPE_BYTES)

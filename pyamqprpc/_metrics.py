@@ -42,7 +42,7 @@ MAX_CLIENT_METHODS = 100
 MULTIPROCESS = values.ValueClass is not values.MutexValue
 
 
-class Reading:
+class ScrapedGauge:
     """A gauge that asks its sources when scraped, so an age grows even while a thread is stuck.
 
     With no source left it reads 0, or is absent if it combines by ``min``. In multiprocess mode
@@ -101,7 +101,7 @@ class Metrics:
     """The metrics of one registry, shared by all the buses that use it."""
 
     def __init__(self, registry: CollectorRegistry) -> None:
-        self._readings: list[Reading] = []
+        self._gauges: list[ScrapedGauge] = []
 
         def counter(name: str, documentation: str, *labels: str) -> Counter:
             return Counter(f"pyamqprpc_{name}_total", documentation, labels, registry=registry)
@@ -111,10 +111,10 @@ class Metrics:
                 f"pyamqprpc_{name}_seconds", text, labels, registry=registry, buckets=list(buckets)
             )
 
-        def gauge(reading: Reading) -> Reading:
-            registry.register(reading)
-            self._readings.append(reading)
-            return reading
+        def gauge(new: ScrapedGauge) -> ScrapedGauge:
+            registry.register(new)
+            self._gauges.append(new)
+            return new
 
         call = (CALL_BUCKETS, "topic", "method", "outcome")
         self.client_calls = histogram("client_call_duration", "A caller's whole wait.", *call)
@@ -141,19 +141,29 @@ class Metrics:
         }
         self.parked = counter("parked_casts", "Casts moved to the parking queue.", "topic")
 
-        self.connected = gauge(Reading("connected", "1 if every open bus is up.", None, min, 1))
-        self.blocked = gauge(Reading("broker_blocked", "1 while an alarm blocks us.", None, max))
-        self.backlog = gauge(Reading("publish_backlog_messages", "Messages not yet confirmed."))
-        self.in_flight = gauge(Reading("client_calls_in_flight", "Calls not yet settled."))
-        self.workers = gauge(Reading("server_workers", "The limit on running methods.", "topic"))
-        self.busy = gauge(Reading("server_workers_busy", "Methods that are running.", "topic"))
-        self.longest = gauge(
-            Reading("server_longest_running_call_seconds", "Oldest running method.", "topic", max)
+        self.connected = gauge(
+            ScrapedGauge("connected", "1 if every open bus is up.", None, min, 1)
         )
-        self.subscriptions = gauge(Reading("subscriptions", "Subscribed ids.", "type"))
-        self.stale = gauge(Reading("cache_stale_seconds", "Time out of sync.", "type", max))
+        self.blocked = gauge(
+            ScrapedGauge("broker_blocked", "1 while an alarm blocks us.", None, max)
+        )
+        self.backlog = gauge(
+            ScrapedGauge("publish_backlog_messages", "Messages not yet confirmed.")
+        )
+        self.in_flight = gauge(ScrapedGauge("client_calls_in_flight", "Calls not yet settled."))
+        self.workers = gauge(
+            ScrapedGauge("server_workers", "The limit on running methods.", "topic")
+        )
+        self.busy = gauge(ScrapedGauge("server_workers_busy", "Methods that are running.", "topic"))
+        self.longest = gauge(
+            ScrapedGauge(
+                "server_longest_running_call_seconds", "Oldest running method.", "topic", max
+            )
+        )
+        self.subscriptions = gauge(ScrapedGauge("subscriptions", "Subscribed ids.", "type"))
+        self.stale = gauge(ScrapedGauge("cache_stale_seconds", "Time out of sync.", "type", max))
         self.verified = gauge(
-            Reading(
+            ScrapedGauge(
                 "cache_verified_timestamp_seconds",
                 "When the source last confirmed a whole audited cache.",
                 "type",
@@ -161,8 +171,10 @@ class Metrics:
                 math.inf,
             )
         )
-        self.unreported = gauge(Reading("watch_queue_depth", "Ids awaiting on_change.", "type"))
-        self._build = gauge(Reading("build_info", "The library's version.", "version", max, 1))
+        self.unreported = gauge(
+            ScrapedGauge("watch_queue_depth", "Ids awaiting on_change.", "type")
+        )
+        self._build = gauge(ScrapedGauge("build_info", "The library's version.", "version", max, 1))
         self._build.add(None, lambda: 1, __version__)
 
         self._client_methods: set[tuple[str, str]] = set()
@@ -179,20 +191,20 @@ class Metrics:
         return labels
 
     def forget(self, owner: object) -> None:
-        for reading in self._readings:
-            reading.sources.pop(owner, None)
+        for gauge in self._gauges:
+            gauge.sources.pop(owner, None)
         self.export()
 
     def export(self) -> None:
         if MULTIPROCESS:
-            for reading in self._readings:
-                reading.export()
+            for gauge in self._gauges:
+                gauge.export()
 
     def _forget_parent(self) -> None:
         """Export at once: the child's first use of any metric would write ``connected`` as 0."""
-        for reading in self._readings:
-            if reading is not self._build:
-                reading.sources.clear()
+        for gauge in self._gauges:
+            if gauge is not self._build:
+                gauge.sources.clear()
         self.export()
 
 

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
+from . import _threads
+
 _log = logging.getLogger(__name__)
 
 
@@ -18,11 +20,11 @@ class Pool:
     """
 
     def __init__(self, name: str, size: int) -> None:
-        self._name = f"pyamqprpc-{name}"
+        self._name = name
         self._size = size
         self._tasks: SimpleQueue[tuple[Callable[..., None], tuple[Any, ...]] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
-        self._finished: list[int] = []  # by each thread
+        self._finished: list[int] = []  # how many tasks each thread has finished
         self._submitted = 0
         self._inside = threading.local()  # a thread may run before it is in `_threads`
 
@@ -40,14 +42,12 @@ class Pool:
         count = len(self._threads)
         if count < self._size and count < self.unfinished:
             self._finished.append(0)
-            thread = threading.Thread(
-                target=self._work, args=(count,), name=f"{self._name}-{count}", daemon=True
-            )
+            thread = _threads.new(f"{self._name}-{count}", self._work, count)
             try:
                 thread.start()
             except RuntimeError as error:  # out of threads, or the interpreter is exiting
                 self._finished.pop()
-                _log.warning("%s goes on with %d threads: %s", self._name, count, error)
+                _log.warning("the pool %s goes on with %d threads: %s", self._name, count, error)
             else:
                 self._threads.append(thread)
 
@@ -68,6 +68,6 @@ class Pool:
             try:
                 item[0](*item[1])
             except BaseException:
-                _log.exception("a task of %s failed", self._name)
+                _log.exception("a task of the pool %s failed", self._name)
             del item  # an idle thread must not keep a large request alive
             self._finished[index] += 1

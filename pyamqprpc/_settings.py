@@ -7,7 +7,8 @@ import ssl
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from . import _checks, _url
+from . import _checks, _timings, _url
+from ._amqp import rabbitmq
 from ._errors import ConfigError
 
 MAX_EXCHANGE_BYTES = 100
@@ -16,11 +17,6 @@ _TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
 )
 _TLS_VERSIONS = {"tlsv1_2": ssl.TLSVersion.TLSv1_2, "tlsv1_3": ssl.TLSVersion.TLSv1_3}
-_OSLO_QUORUM_ARGUMENTS = {
-    "rabbit_quorum_delivery_limit": "x-delivery-limit",
-    "rabbit_quorum_max_memory_length": "x-max-in-memory-length",
-    "rabbit_quorum_max_memory_bytes": "x-max-in-memory-bytes",
-}
 # These tune oslo's own threads, retries and private queues; none changes what a peer sees.
 _OSLO_ONLY = (
     "conn_pool_min_size",
@@ -69,6 +65,7 @@ class Settings:
     connect_timeout: float
     max_message_bytes: int
     name: str | None
+    timings: _timings.Timings
 
     @property
     def brokers(self) -> str:
@@ -114,10 +111,11 @@ def read(
         connect_timeout=_checks.seconds("connect_timeout", connect_timeout),
         max_message_bytes=_checks.whole("max_message_bytes", max_message_bytes, 1024, 2**29),
         name=None if name is None else _checks.name("name", name, 255),
+        timings=_timings.injected.get() or _timings.Timings(),
     )
     for key in query.unread:
         if not (brokers.oslo and key in _OSLO_ONLY):
-            # What has no value may be the rest of a password, cut off at a question mark.
+            # An option with no value may be the rest of a password, cut off at a question mark.
             what = f"the option {key!r:.60}" if brokers.options[key] else "an option with no value"
             where = "" if brokers.oslo else " with amqp:// (oslo's options need rabbit://)"
             raise ConfigError(f"the broker URL has {what}, which is not supported{where}")
@@ -177,14 +175,14 @@ def _tls_context(tls: bool, given: object, query: _Query) -> ssl.SSLContext | No
 
 
 def _no_passphrase() -> str:
-    """Without this, OpenSSL would wait for one on the terminal."""
+    """Refuse an encrypted key, for which OpenSSL would ask for a passphrase on the terminal."""
     raise ValueError("the key is encrypted, so load it into an ssl_context")
 
 
 def _own_flags(queues: str) -> Flags:
     """Durable queues, which RabbitMQ 4.3 demands, on the transient exchange that oslo expects."""
-    kind = "quorum" if queues == "quorum" else "classic"
-    return Flags(queues != "transient", {"x-queue-type": kind}, expire_named=True)
+    arguments = rabbitmq.queue_type(quorum=queues == "quorum")
+    return Flags(queues != "transient", arguments, expire_named=True)
 
 
 def _oslo_flags(queues: str | None, query: _Query) -> Flags:
@@ -194,10 +192,14 @@ def _oslo_flags(queues: str | None, query: _Query) -> Flags:
     from_url = "quorum" if quorum else "durable" if durable else "transient"
     if queues not in (None, from_url):
         raise ConfigError(f"queues={queues!r}, but the broker URL asks for {from_url} queues")
-    limits = {argument: query.number(key) for key, argument in _OSLO_QUORUM_ARGUMENTS.items()}
-    arguments: dict[str, object] = {"x-ha-policy": "all"} if query.flag("rabbit_ha_queues") else {}
+    limits = rabbitmq.quorum_limits(
+        query.number("rabbit_quorum_delivery_limit"),
+        query.number("rabbit_quorum_max_memory_length"),
+        query.number("rabbit_quorum_max_memory_bytes"),
+    )
+    arguments = rabbitmq.mirrored() if query.flag("rabbit_ha_queues") else {}
     if quorum:
-        arguments = {"x-queue-type": "quorum"} | {key: n for key, n in limits.items() if n}
+        arguments = rabbitmq.queue_type(quorum=True) | limits
     auto_delete = query.flag("amqp_auto_delete")
     if quorum and auto_delete:
         raise ConfigError("quorum queues cannot go with amqp_auto_delete in the broker URL")

@@ -1,13 +1,10 @@
-"""Catching SIGINT and SIGTERM for a while, and telling when a handler has cut in."""
+"""Catching SIGINT and SIGTERM for a while."""
 
 import contextlib
 import os
 import signal
-import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterator
-from itertools import dropwhile
 from typing import Any
 
 _displaced: list[tuple[int, Any]] = []  # the program's own handlers; only the main thread writes it
@@ -32,19 +29,10 @@ def catching(on_signal: Callable[[], None]) -> Iterator[None]:
 def _restore(depth: int = 0) -> None:
     while len(_displaced) > depth:
         number, handler = _displaced.pop()
-        signal.signal(number, signal.SIG_DFL if handler is None else handler)  # None: set from C
+        signal.signal(
+            number, signal.SIG_DFL if handler is None else handler
+        )  # None if C code set it
 
 
-def interrupted() -> list[str]:
-    """The library's functions that lie suspended under the user's code that has just called it."""
-    if threading.current_thread() is not threading.main_thread():
-        return []
-    frames = [
-        (frame.f_globals.get("__name__", "").startswith(f"{__package__}._"), frame.f_code.co_name)
-        for frame, _ in traceback.walk_stack(sys._getframe())
-    ]
-    return [name for ours, name in dropwhile(lambda frame: frame[0], frames) if ours]
-
-
-# A child forked by another thread is not in the block, and must not be deaf to SIGTERM.
+# A child forked by another thread never leaves the block, so it would ignore SIGTERM.
 os.register_at_fork(after_in_child=_restore)

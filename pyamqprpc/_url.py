@@ -139,11 +139,11 @@ def _checked_host(name: str | None, ipv6: str) -> str | None:
 
 
 def _unescape(text: str) -> str:
-    """A lone % is taken as it stands, unless it sits beside an escape: one of them is a mistake."""
+    """Percent-decode. A lone % is kept, but text that also has real escapes is refused."""
     if text != text.strip():
         raise ConfigError(f"the broker URL has a stray space; {_ESCAPING}")
     escapes = len(re.findall("%[0-9A-Fa-f]{2}", text))
     if escapes in (0, text.count("%")):
-        with contextlib.suppress(UnicodeError):  # it holds the text, so it must not be chained
+        with contextlib.suppress(UnicodeError):  # it would show the password if it were chained
             return unquote(text, errors="strict")
     raise ConfigError(f"the broker URL has a % that is no escape of UTF-8; {_ESCAPING}")

@@ -5,6 +5,7 @@ import signal
 import pytest
 from hypothesis import HealthCheck, settings
 
+from pyamqprpc import _timings
 from pyamqprpc.testing._broker import find_backend
 from tests.kit import Admin, Certificates, Child, Cluster
 
@@ -27,11 +28,20 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "cluster" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("cluster"))
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)
 def _no_outside_broker(monkeypatch):
     monkeypatch.delenv("PYAMQPRPC_URL", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def timings():
+    """The waits and bounds of every bus that this test makes. It may change them at any time."""
+    token = _timings.injected.set(_timings.Timings())
+    yield _timings.injected.get()
+    _timings.injected.reset(token)
 
 
 @pytest.fixture

@@ -46,7 +46,8 @@ class TestBroker:
     @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
     @pytest.mark.usefixtures("needs_local_broker")
     @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-    def test_keeps_to_loopback_and_goes_with_its_parent(self, spawn, tmp_path, number):
+    @pytest.mark.slow
+    def test_a_broker_keeps_to_loopback_and_ends_with_its_parent(self, spawn, tmp_path, number):
         child = spawn(
             """
             import signal
@@ -65,7 +66,8 @@ class TestBroker:
         wait_until(lambda: not processes_in(tmp_path) and not list(tmp_path.iterdir()))
 
     @pytest.mark.parametrize("end", [Broker.stop, Broker.kill])
-    def test_comes_back_with_its_port_and_data(self, own_broker, admin, end):
+    @pytest.mark.slow
+    def test_a_restarted_broker_keeps_its_port_and_data(self, own_broker, admin, end):
         admin.declare_queue("kept")
         admin.publish("", "kept", "hello", delivery_mode=2)
         # Mnesia may still be buffering the record that commits its last change.
@@ -136,7 +138,7 @@ class TestBroker:
         assert (broker_major, refuses_transient_queues) == (4, True)
         assert amqp_broker.eval("rabbit_feature_flags:is_enabled(khepri_db)")
 
-    def test_runs_a_command_with_a_broker_and_passes_its_status_on(self, spawn):
+    def test_the_testing_module_runs_a_command_with_a_broker_and_passes_its_status_on(self, spawn):
         code = """
 import os, pika, sys
 pika.BlockingConnection(pika.URLParameters(os.environ["PYAMQPRPC_URL"])).close()
@@ -149,7 +151,7 @@ sys.exit(7)
 
 
 class TestFixtures:
-    def test_bus_goes_through_the_link_to_the_space_of_the_others(
+    def test_amqp_bus_reaches_the_tests_vhost_through_amqp_link(
         self, amqp_bus, amqp_connect, amqp_link
     ):
         class Echo:
@@ -163,7 +165,7 @@ class TestFixtures:
             wait_until(lambda: not amqp_bus.connected)
         assert amqp_bus.client("echo").call("echo", value=1) == 1
 
-    def test_a_run_that_does_not_ask_for_them_imports_nothing(self, spawn, tmp_path):
+    def test_a_run_that_does_not_ask_for_the_fixtures_does_not_import_them(self, spawn, tmp_path):
         (tmp_path / "test_plain.py").write_text(
             "import sys\ndef test(): assert not {'pyamqprpc', 'pika'} & set(sys.modules)"
         )
@@ -200,7 +202,7 @@ class TestProxy:
     def test_url_changes_in_host_and_port_alone(self, link):
         assert link.url == f"amqp://me:p%40ss@127.0.0.1:{link.port}/v?heartbeat=5"
 
-    def test_forwards_more_than_its_buffers_hold_and_then_the_close(self, link):
+    def test_a_proxy_forwards_more_than_its_buffers_hold_and_then_the_close(self, link):
         client, server = link.dial()
         data = os.urandom(2**24)
         with ThreadPoolExecutor() as pool, server.makefile("rb") as stream:
@@ -244,7 +246,7 @@ class TestProxy:
         assert client.recv(10) == b"late"
         assert client.recv(10) == b""
 
-    def test_silence_in_one_direction(self, link):
+    def test_a_proxy_can_be_silent_in_one_direction(self, link):
         client, server = link.dial()
         link.silence(to_broker=False)
         server.sendall(b"held")

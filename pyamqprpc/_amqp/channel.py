@@ -4,49 +4,26 @@ import itertools
 import logging
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from pika import spec
 
-from . import frames
-from .tasks import Alarm, Promise
-
-if TYPE_CHECKING:
-    from .connection import Connection
+from . import frames, rabbitmq
+from .entities import LINK_LOST, NOT_FOUND, Exchange, Queue, Refused
+from .tasks import Clock, Promise, Timer
 
 _log = logging.getLogger(__name__)
 
-LINK_LOST, ACCESS_REFUSED, NOT_FOUND, PRECONDITION_FAILED = 0, 403, 404, 406
-LINGER = 30.0
+LINGER = 30.0  # how long a channel's number stays taken while a close may still be answered
 
 
-class Refused(Exception):
-    """The broker closed a channel or cancelled a consumer."""
+class Output:
+    """What the channels of one connection have to write at the end of this turn."""
 
-    def __init__(self, code: int, text: str) -> None:
-        super().__init__(text)
-        self.code = code
-
-    @property
-    def permanent(self) -> bool:
-        """Whether only a change of configuration will help."""
-        return self.code in (ACCESS_REFUSED, PRECONDITION_FAILED)
-
-
-class Exchange(NamedTuple):
-    name: str
-    type: str
-    durable: bool = False
-    auto_delete: bool = False
-
-
-class Queue(NamedTuple):
-    name: str
-    durable: bool = False
-    exclusive: bool = False
-    auto_delete: bool = False
-    arguments: Mapping[str, object] = {}
+    def __init__(self) -> None:
+        self.frames: list[bytes] = []
+        self.acking: set[Channel] = set()  # those with acks that are not yet among the frames
 
 
 class Delivery(NamedTuple):
@@ -66,26 +43,30 @@ class Channel:
     row only the last need be awaited.
     """
 
-    def __init__(self, connection: "Connection", number: int) -> None:
-        self.connection = connection
+    def __init__(
+        self, number: int, output: Output, clock: Clock, on_released: Callable[["Channel"], None]
+    ) -> None:
+        self._output = output
+        self._clock = clock
+        self._on_released = on_released
         self.number = number
         self.error: Refused | None = None  # set once it is closed
         self.on_close: Callable[[Refused], None] = lambda error: None
         self.on_confirm: Callable[[int, bool, bool], None] = lambda tag, multiple, ack: None
         self.on_return: Callable[[bytes, bytes], None] = lambda key, body: None
-        self.closed: Promise[None] = Promise()  # the broker has let go of it
-        # By the kind of answer: the queue, not the channel, answers a consume or a cancel, so
-        # those can be overtaken by the answers to later requests.
+        self.closed: Promise[None] = Promise()  # resolved once the broker has closed it too
+        # Awaited answers, by their method id. The queue, not the channel, answers a consume or a
+        # cancel, so the answers to later requests of other kinds can overtake those.
         self._answers: defaultdict[int, deque[Promise[Any]]] = defaultdict(deque)
         self._consumers: dict[bytes, tuple[Callable[[Delivery], None], bool]] = {}
         self._consumer_numbers = itertools.count()
-        self._poked: Promise[None] = Promise()
+        self._woken: Promise[None] = Promise()
         self._unacked: dict[int, None] = {}  # in the order of delivery
         self._acks: list[int] = []  # not yet written
         self._method = self._properties = b""  # of the message being received
         self._pieces: list[bytes] = []
-        self._missing = 0
-        self._ask(spec.Channel.Open())
+        self._missing = 0  # bytes of its body that are yet to come
+        self._request(spec.Channel.Open())
 
     def __enter__(self) -> "Channel":
         return self
@@ -95,37 +76,37 @@ class Channel:
 
     def declare_exchange(self, exchange: Exchange, passive: bool = False) -> Promise[Any]:
         name, kind, durable, auto_delete = exchange
-        return self._ask(spec.Exchange.Declare(0, name, kind, passive, durable, auto_delete))
+        return self._request(spec.Exchange.Declare(0, name, kind, passive, durable, auto_delete))
 
     def declare_queue(self, queue: Queue, passive: bool = False) -> Promise[Any]:
         """The answer has ``message_count`` and ``consumer_count``."""
         name, durable, exclusive, auto_delete, arguments = queue
-        return self._ask(
+        return self._request(
             spec.Queue.Declare(
                 0, name, passive, durable, exclusive, auto_delete, arguments=dict(arguments)
             )
         )
 
     def delete_queue(self, queue: str) -> Promise[Any]:
-        self._consumers.clear()  # the cancel that follows is no surprise
-        return self._ask(spec.Queue.Delete(0, queue))
+        self._consumers.clear()  # the broker will cancel them, which is then no error
+        return self._request(spec.Queue.Delete(0, queue))
 
     def bind(self, queue: str, exchange: str, *keys: str) -> Promise[Any]:
         for key in keys[:-1]:
-            self._tell(spec.Queue.Bind(0, queue, exchange, key, nowait=True))
-        return self._ask(spec.Queue.Bind(0, queue, exchange, keys[-1]))
+            self._send(spec.Queue.Bind(0, queue, exchange, key, nowait=True))
+        return self._request(spec.Queue.Bind(0, queue, exchange, keys[-1]))
 
     def bind_exchange(self, destination: str, source: str) -> Promise[Any]:
-        return self._ask(spec.Exchange.Bind(0, destination, source, ""))
+        return self._request(spec.Exchange.Bind(0, destination, source, ""))
 
     def unbind(self, queue: str, exchange: str, key: str) -> Promise[Any]:
-        return self._ask(spec.Queue.Unbind(0, queue, exchange, key))
+        return self._request(spec.Queue.Unbind(0, queue, exchange, key))
 
     def set_prefetch(self, count: int) -> Promise[Any]:
-        return self._ask(spec.Basic.Qos(prefetch_count=count))
+        return self._request(spec.Basic.Qos(prefetch_count=count))
 
     def select_confirms(self) -> Promise[Any]:
-        return self._ask(spec.Confirm.Select())
+        return self._request(spec.Confirm.Select())
 
     def consume(
         self,
@@ -138,8 +119,8 @@ class Channel:
         """Returns the consumer's tag, and the promise of the broker's answer."""
         tag = f"{next(self._consumer_numbers)}"
         self._consumers[tag.encode()] = (on_delivery, auto_ack)
-        arguments = {"x-priority": priority} if priority else {}
-        return tag, self._ask(
+        arguments = rabbitmq.consumer_priority(priority)
+        return tag, self._request(
             spec.Basic.Consume(0, queue, tag, False, auto_ack, arguments=arguments)
         )
 
@@ -148,7 +129,7 @@ class Channel:
 
         The consume must have been answered, or RabbitMQ may drop the whole connection.
         """
-        answer = self._ask(spec.Basic.Cancel(tag))
+        answer = self._request(spec.Basic.Cancel(tag))
         answer.waiters.append(lambda: self._forget(tag))
         return answer
 
@@ -160,31 +141,31 @@ class Channel:
         if tag in self._unacked:
             del self._unacked[tag]
             self._acks.append(tag)
-            self.connection.acking.add(self)
+            self._output.acking.add(self)
 
     def requeue(self, tag: int) -> None:
         if tag in self._unacked:
             del self._unacked[tag]
-            self._tell(spec.Basic.Reject(tag, requeue=True))
+            self._send(spec.Basic.Reject(tag, requeue=True))
 
     def write_acks(self) -> None:
-        """One cumulative ack up to the oldest delivery still held, and single ones beyond."""
+        """Write one cumulative ack up to the oldest unacked delivery, and single acks beyond it."""
         acks, self._acks = self._acks, []
         if self.error:
             return
         held = next(iter(self._unacked), math.inf)
         if run := [tag for tag in acks if tag < held]:
-            self.connection.output.append(frames.ack(self.number, max(run), True))
-        self.connection.output += [frames.ack(self.number, t, False) for t in acks if t > held]
+            self._output.frames.append(frames.ack(self.number, max(run), True))
+        self._output.frames += [frames.ack(self.number, t, False) for t in acks if t > held]
 
-    def poke(self) -> None:
+    def wake(self) -> None:
         """End the current ``wait``, or the next one."""
-        self._poked.resolve(None)
+        self._woken.resolve(None)
 
     async def wait(self, timeout: float = math.inf) -> None:
-        """Wait for a poke. Raises ``Refused`` if the channel or one of its consumers is lost."""
-        await self.connection.clock.wait(self._poked, timeout)
-        self._poked = Promise()
+        """Wait for ``wake``. Raises ``Refused`` if the channel or one of its consumers is lost."""
+        await self._clock.wait(self._woken, timeout)
+        self._woken = Promise()
         if self.error:
             raise self.error
 
@@ -194,10 +175,10 @@ class Channel:
 
     def _close(self, error: Refused) -> None:
         self.write_acks()
-        self._tell(spec.Channel.Close(200, "", 0, 0))
-        self._shut(error)
+        self._send(spec.Channel.Close(200, "", 0, 0))
+        self._mark_closed(error)
 
-    def _shut(self, error: Refused) -> None:
+    def _mark_closed(self, error: Refused) -> None:
         if not self.error:
             self.error = error
             self._consumers.clear()
@@ -205,27 +186,26 @@ class Channel:
             while self._answers:
                 for answer in self._answers.popitem()[1]:
                     answer.fail(error)
-            self.poke()
+            self.wake()
             self.on_close(error)
 
     def release(self, error: Refused) -> None:
         """The broker will send nothing more on this channel."""
-        if self.connection.channels.get(self.number) is self:
-            del self.connection.channels[self.number]
-        self._shut(error)
+        self._on_released(self)
+        self._mark_closed(error)
         self.closed.resolve(None)
 
-    def _tell(self, request: Any) -> None:
+    def _send(self, request: Any) -> None:
         if not self.error:
-            self.connection.output.append(frames.method(self.number, request))
+            self._output.frames.append(frames.method(self.number, request))
 
-    def _ask(self, request: Any) -> Promise[Any]:
+    def _request(self, request: Any) -> Promise[Any]:
         answer: Promise[Any] = Promise()
         if self.error:
             answer.fail(self.error)
         else:
-            self._tell(request)
-            self._answers[request.INDEX + 1].append(answer)  # so for all that we ask
+            self._send(request)
+            self._answers[request.INDEX + 1].append(answer)  # an answer has the next method id
         return answer
 
     def receive(self, kind: int, payload: bytes) -> None:
@@ -259,11 +239,11 @@ class Channel:
     def _receive_control(self, method: Any) -> None:
         if method.NAME == "Channel.Close":
             answer = spec.Channel.CloseOk()  # type: ignore[no-untyped-call, unused-ignore]
-            self.connection.output.append(frames.method(self.number, answer))
+            self._output.frames.append(frames.method(self.number, answer))
             refusal = Refused(method.reply_code, str(method.reply_text))
-            if self.error:  # our own close crossed it; its number stays taken in case of an answer
+            if self.error:  # it crossed our own close, which may or may not be answered
                 self.closed.resolve(None)
-                Alarm(self.connection.clock, lambda: self.release(refusal)).set_in(LINGER)
+                Timer(self._clock, lambda: self.release(refusal)).set_in(LINGER)
             else:
                 self.release(refusal)
         elif method.NAME == "Channel.CloseOk":

@@ -5,27 +5,24 @@ import logging
 import math
 import re
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import pika
 from pika.exceptions import AMQPError, ConnectionOpenAborted
 
-from .._settings import Settings
-from .._url import Address
-from .._version import __version__
-from .channel import Queue
+from pyamqprpc import _threads
+from pyamqprpc._settings import Settings
+from pyamqprpc._url import Address
+from pyamqprpc._version import __version__
 
-IO_THREAD = "pyamqprpc-io"
-HEAD_START = 0.25  # that each host gets before the next is tried beside it
-TICK = 0.02
-PATIENCE = 2.0  # that `connect` has for the other hosts, once one has refused it
+from . import pika_adapter, rabbitmq
+from .entities import Queue
+from .timings import ConnectionTimings
 
-# By the text, since pika's classes are guesses and older releases keep no cause.
-_REFUSAL = re.compile(
-    r"ACCESS_REFUSED|NOT_ALLOWED - (?!.*limit \(\d+\) is reached)"
-    r"|\[SSL(?!: (UNEXPECTED_EOF|TLSV1_ALERT_INTERNAL_ERROR|TLSV1_ALERT_USER_CANCELLED))"
+# Failures are told apart by their text: pika's classes are guesses, and old releases keep no cause.
+_TLS_REFUSAL = re.compile(
+    r"\[SSL(?!: (UNEXPECTED_EOF|TLSV1_ALERT_INTERNAL_ERROR|TLSV1_ALERT_USER_CANCELLED))"
 )
 _HINTS = {
     "WRONG_VERSION_NUMBER|record layer failure": "does that port speak TLS?",
@@ -35,46 +32,40 @@ _HINTS = {
 
 
 class DialFailed(Exception):
-    """No host let us in. It is ``hopeless`` if one refused the credentials, vhost or TLS."""
+    """No host let us in. ``refused`` says that one turned down the credentials, vhost or TLS."""
 
-    def __init__(self, text: str, hopeless: bool = False) -> None:
+    def __init__(self, text: str, refused: bool = False) -> None:
         super().__init__(text)
-        self.hopeless = hopeless
+        self.refused = refused
 
 
 def dial(
     settings: Settings,
     addresses: Sequence[Address],
-    go_on: Callable[[], bool],
-    first_time: bool,
+    keep_going: Callable[[], bool],
+    first_connect: bool,
 ) -> tuple[Any, Address]:
-    """Connect, calling ``go_on`` often meanwhile, and giving up when it returns false."""
-    race = _Race(addresses, go_on, first_time)
+    """Connect, calling ``keep_going`` often meanwhile, and giving up when it returns false."""
+    race = _Race(addresses, settings.timings, keep_going, first_connect)
     parameters = [_parameters(settings, address) for address in addresses]
-    # pika asks this "class" to make the connection, and lends it the loop to do so.
-    connection = _open(parameters, _impl_class=race)
+    connection = pika_adapter.open_blocking(parameters, race)
     assert race.winner
     return connection, race.winner[1]
 
 
-def declare_apart(settings: Settings, address: Address, queue: Queue) -> bool:
+def declare_on_own_connection(settings: Settings, address: Address, queue: Queue) -> bool:
     """Try to declare a transient queue, and return whether the broker forbids such queues.
 
     That refusal ends the whole connection, so this blocks on one of its own.
     """
     try:
-        with _open(_parameters(settings, address)) as connection:
+        with pika_adapter.open_blocking(_parameters(settings, address)) as connection:
             connection.channel().queue_declare(
                 queue.name, auto_delete=queue.auto_delete, arguments=dict(queue.arguments)
             )
     except Exception as error:
-        return "transient_nonexcl_queues" in str(error)
+        return rabbitmq.forbids_transient_queues(str(error))
     return False
-
-
-def _open(parameters: Any, **options: Any) -> Any:
-    warnings.filterwarnings("ignore", "BlockingConnection is deprecated", module=__name__)
-    return pika.BlockingConnection(parameters, **options)
 
 
 def _parameters(settings: Settings, address: Address) -> Any:
@@ -100,12 +91,17 @@ class _Race:
     """
 
     def __init__(
-        self, addresses: Sequence[Address], go_on: Callable[[], bool], first_time: bool
+        self,
+        addresses: Sequence[Address],
+        timings: ConnectionTimings,
+        keep_going: Callable[[], bool],
+        first_connect: bool,
     ) -> None:
         self.winner: tuple[Any, Address] | None = None
         self._addresses = addresses
-        self._go_on = go_on
-        self._first_time = first_time
+        self._timings = timings
+        self._keep_going = keep_going
+        self._first_connect = first_connect
         self._attempts: dict[int, Any] = {}  # those under way, by the index of their host
         self._failures: list[str] = []
         self._refused = False
@@ -115,22 +111,22 @@ class _Race:
         self._over = False
 
     def create_connection(self, configs: Any, on_done: Any, custom_ioloop: Any) -> None:
+        """pika calls this, and turns the loop until ``on_done`` has a connection or an error."""
         self._configs, self._on_done, self._loop = configs, on_done, custom_ioloop
         self._timer = self._loop.call_later(0, self._tick)
 
     def _tick(self) -> None:
         now = time.monotonic()
-        enough = not self._go_on() or self.winner or now > self._give_up_at
+        enough = not self._keep_going() or self.winner or now > self._give_up_at
         if enough and not self._over:
             self._over = True
-            # Not `close`: that waits for a goodbye, and in pika 1.3 fails during the handshake.
             for attempt in list(self._attempts.values()):
-                attempt._terminate_stream(AMQPError("given up"))
+                pika_adapter.terminate(attempt, "given up")
         due = not self._attempts or now >= self._next_at
         if due and not self._over and self._started < len(self._configs):
             self._start(self._started)
         if self._attempts:
-            self._timer = self._loop.call_later(TICK, self._tick)
+            self._timer = self._loop.call_later(self._timings.dial_tick, self._tick)
         elif self.winner:
             self._on_done(self.winner[0])
         else:
@@ -138,7 +134,7 @@ class _Race:
 
     def _start(self, index: int) -> None:
         self._started += 1
-        self._next_at = time.monotonic() + HEAD_START
+        self._next_at = time.monotonic() + self._timings.dial_head_start
         finished = functools.partial(self._finished, index)
         self._attempts[index] = pika.SelectConnection(
             self._configs[index], finished, finished, finished, self._loop
@@ -147,16 +143,18 @@ class _Race:
     def _finished(self, index: int, connection: Any, error: BaseException | None = None) -> None:
         """An attempt has opened, failed or closed."""
         if index not in self._attempts or (error is None and self.winner):
-            return  # a close second stays an attempt, for the next tick to end
+            return  # a second host that opens stays among the attempts, and the next tick ends it
         del self._attempts[index]
         if error is None:
             self.winner = (connection, self._addresses[index])
         elif not self._over:
             cause = _explain(error)
             self._failures.append(f"{self._addresses[index]}: {cause}")
-            self._refused |= bool(_REFUSAL.search(cause))
-            if self._refused and self._first_time:
-                self._give_up_at = min(self._give_up_at, time.monotonic() + PATIENCE)
+            self._refused |= rabbitmq.refuses_login(cause) or bool(_TLS_REFUSAL.search(cause))
+            if self._refused and self._first_connect:
+                self._give_up_at = min(
+                    self._give_up_at, time.monotonic() + self._timings.dial_after_refusal
+                )
         self._loop.remove_timeout(self._timer)
         self._timer = self._loop.call_later(0, self._tick)
 
@@ -176,7 +174,7 @@ def _explain(error: Any) -> str:
 
 def _keep_record(record: logging.LogRecord) -> bool:
     """pika logs tracebacks for each failed attempt; for our connections we log one line."""
-    return record.threadName != IO_THREAD
+    return not _threads.is_io()
 
 
 for _name in list(logging.root.manager.loggerDict):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 Headers = tuple[tuple[str, int | tuple[str, ...]], ...]
 
 
-class Fate(enum.Enum):
+class PublishOutcome(enum.Enum):
     CONFIRMED = enum.auto()
     RETURNED = enum.auto()  # it was mandatory, and no queue took it
     FORBIDDEN = enum.auto()  # the broker refused the exchange; no queue took it
@@ -16,19 +16,20 @@ class Fate(enum.Enum):
     UNKNOWN = enum.auto()  # written, and then the channel or the connection was lost
 
 
-INTERRUPTED = (Fate.DROPPED, Fate.UNKNOWN)  # what may arrive twice is sent again after these
+# After these outcomes, a message that may safely arrive twice is sent again.
+INTERRUPTED = (PublishOutcome.DROPPED, PublishOutcome.UNKNOWN)
 
 
 class Message:
     """A JSON message. The I/O thread calls its two methods."""
 
-    __slots__ = ("body", "deadline", "headers", "key", "mandatory", "on_fate", "persistent")
+    __slots__ = ("body", "deadline", "headers", "key", "mandatory", "on_outcome", "persistent")
 
     def __init__(
         self,
         key: bytes,
         body: bytes,
-        on_fate: Callable[[Fate, str], object] | None = None,
+        on_outcome: Callable[[PublishOutcome, str], object] | None = None,
         *,
         mandatory: bool = False,
         persistent: bool = False,
@@ -37,17 +38,17 @@ class Message:
     ) -> None:
         self.key = key
         self.body = body
-        self.on_fate = on_fate
+        self.on_outcome = on_outcome
         self.mandatory = mandatory
         self.persistent = persistent
         self.deadline = deadline  # monotonic; what is left of it becomes the AMQP expiration
         self.headers = headers
 
     def writing(self, now: float) -> bool:
-        """It is about to be written, unless this returns false; the lane then forgets it."""
+        """It is about to be written. If this returns false, it is neither sent nor settled."""
         return True
 
-    def settled(self, fate: Fate, reason: str) -> None:
-        """The lane is done with it."""
-        if self.on_fate:
-            self.on_fate(fate, reason)
+    def settled(self, outcome: PublishOutcome, reason: str) -> None:
+        """Its outcome is known, and its ``ConfirmedPublisher`` is done with it."""
+        if self.on_outcome:
+            self.on_outcome(outcome, reason)

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class Promise(Generic[T]):
-    """A value or an error that a coroutine can await. The first to be set stands."""
+    """A value or an error that a coroutine can await. Only the first one set counts."""
 
     __slots__ = ("_error", "done", "value", "waiters")
 
@@ -69,7 +69,7 @@ class Task:
         return self in self._running
 
     def cancel(self) -> None:
-        """Run its ``finally`` and ``with`` clauses now, and nothing else of it."""
+        """Stop the coroutine where it waits. Its ``finally`` and ``with`` clauses run now."""
         self._running.discard(self)
         self._coroutine.close()
 
@@ -88,14 +88,14 @@ class Task:
             raise
 
 
-class Alarm:
+class Timer:
     """Calls a function once, at the earliest of the times that it has been set for."""
 
-    __slots__ = ("_clock", "at", "ring")
+    __slots__ = ("_clock", "at", "callback")
 
-    def __init__(self, clock: "Clock", ring: Callable[[], object]) -> None:
+    def __init__(self, clock: "Clock", callback: Callable[[], object]) -> None:
         self._clock = clock
-        self.ring = ring
+        self.callback = callback
         self.at = math.inf
 
     def set(self, at: float) -> None:
@@ -111,10 +111,11 @@ class Alarm:
 
 
 class Clock:
-    """The alarms of one I/O thread."""
+    """The timers of one I/O thread."""
 
     def __init__(self) -> None:
-        self._heap: list[tuple[float, int, Alarm]] = []  # an entry is void if its time differs
+        # An entry is stale if its timer has since been cancelled or set for another time.
+        self._heap: list[tuple[float, int, Timer]] = []
         self._order = itertools.count()
         self._purge_at = 64
 
@@ -122,31 +123,31 @@ class Clock:
     def due(self) -> float:
         return self._heap[0][0] if self._heap else math.inf
 
-    def schedule(self, alarm: Alarm) -> None:
+    def schedule(self, timer: Timer) -> None:
         if len(self._heap) >= self._purge_at:
             live = {id(entry[2]): entry for entry in self._heap if entry[0] == entry[2].at}
             self._heap = sorted(live.values())
             self._purge_at = 64 + 2 * len(self._heap)
-        heapq.heappush(self._heap, (alarm.at, next(self._order), alarm))
+        heapq.heappush(self._heap, (timer.at, next(self._order), timer))
 
-    def ring(self, now: float) -> None:
+    def run_due(self, now: float) -> None:
         while self._heap and self._heap[0][0] <= now:
-            at, _, alarm = heapq.heappop(self._heap)
-            if at == alarm.at:
-                alarm.cancel()
+            at, _, timer = heapq.heappop(self._heap)
+            if at == timer.at:
+                timer.cancel()
                 try:
-                    alarm.ring()
+                    timer.callback()
                 except Exception:
                     _log.exception("a timer failed")
 
     async def wait(self, promise: Promise[None], timeout: float) -> None:
         """Await the promise, resolving it after ``timeout`` if nothing else has."""
-        alarm = Alarm(self, lambda: promise.resolve(None))
-        alarm.set_in(timeout)
+        timer = Timer(self, lambda: promise.resolve(None))
+        timer.set_in(timeout)
         try:
             await promise
         finally:
-            alarm.cancel()
+            timer.cancel()
 
     async def sleep(self, seconds: float) -> None:
         await self.wait(Promise(), seconds)

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from json.encoder import encode_basestring_ascii as quote
 from typing import NamedTuple
 
-from .. import _json
-from .._amqp.channel import Exchange
-from .._amqp.link import notice_key
-from .._amqp.message import Headers
-from .._errors import EncodeError
+from pyamqprpc import _json
+from pyamqprpc._amqp import rabbitmq
+from pyamqprpc._amqp.entities import Exchange, notice_key
+from pyamqprpc._amqp.message import Headers
+from pyamqprpc._errors import EncodeError
+
 from .resource import DATA_DEPTH, Value, as_id
 
 MAX_TYPE_BYTES = 100
@@ -70,14 +71,14 @@ class Route:
         return Exchange(f"{self.bus_exchange}_resources", "topic", durable=True)
 
     @property
-    def seal(self) -> Exchange:
+    def sentinel(self) -> Exchange:
         """Bound to the exchange and auto-delete, so it is gone once the bindings have been lost."""
         return Exchange(f"{self.exchange.name}:intact", "fanout", durable=True, auto_delete=True)
 
     @property
     def headers(self) -> Headers:
         """A direct exchange has no wildcard, so each event gets a second key for the whole type."""
-        return (("CC", (EVERYTHING,)),) if self.routing == "direct" else ()
+        return ((rabbitmq.MORE_KEYS, (EVERYTHING,)),) if self.routing == "direct" else ()
 
     @property
     def fetch_topic(self) -> str:

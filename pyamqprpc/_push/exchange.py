@@ -2,33 +2,36 @@
 
 import contextlib
 
-from .._amqp.channel import ACCESS_REFUSED, PRECONDITION_FAILED, Refused
-from .._amqp.connection import Connection
-from .._amqp.link import Link
-from .._amqp.message import Fate
+from pyamqprpc._amqp.connection import Connection
+from pyamqprpc._amqp.entities import ACCESS_REFUSED, PRECONDITION_FAILED, Refused
+from pyamqprpc._amqp.io_thread import IOThread
+from pyamqprpc._amqp.message import PublishOutcome
+
 from .events import Route
 
 
-async def for_watching(link: Link, connection: Connection, route: Route) -> None:
+async def for_watching(io: IOThread, connection: Connection, route: Route) -> None:
     """A watcher ignores the seal, or each that a notice woke would send another."""
     lost = not await connection.find(route.exchange)
-    await _declare(link, connection, route, lost)
+    await _declare(io, connection, route, lost)
     if lost:
         with contextlib.suppress(Refused):  # it may lack the rights; a publisher will do it then
-            await _seal(connection, route)
+            await _bind_sentinel(connection, route)
 
 
 async def for_publishing(
-    link: Link, connection: Connection, route: Route, *, lost: bool = False
+    io: IOThread, connection: Connection, route: Route, *, lost: bool = False
 ) -> bool:
     """Returns whether the bindings were ``lost`` or found to be; watchers have then been told."""
-    lost = lost or not (await connection.find(route.exchange) and await connection.find(route.seal))
-    await _declare(link, connection, route, lost)
-    await _seal(connection, route)
+    lost = lost or not (
+        await connection.find(route.exchange) and await connection.find(route.sentinel)
+    )
+    await _declare(io, connection, route, lost)
+    await _bind_sentinel(connection, route)
     return lost
 
 
-async def _declare(link: Link, connection: Connection, route: Route, lost: bool) -> None:
+async def _declare(io: IOThread, connection: Connection, route: Route, lost: bool) -> None:
     try:
         await connection.declare(route.marker)
         if route.exchange != route.marker:
@@ -43,15 +46,15 @@ async def _declare(link: Link, connection: Connection, route: Route, lost: bool)
         raise Refused(error.code, f"{error}; {advice}") from None
     finally:
         # Also if the connection ends here: we may have made it, and nobody else would know.
-        notice = link.notify(route.rebind_key, b'{"kind":"rebind"}') if lost else None
+        notice = io.send_notice(route.rebind_key, b'{"kind":"rebind"}') if lost else None
     if notice:
-        fate, reason = await notice
-        if fate is Fate.FORBIDDEN:
+        outcome, reason = await notice
+        if outcome is PublishOutcome.FORBIDDEN:
             raise Refused(ACCESS_REFUSED, reason)
 
 
-async def _seal(connection: Connection, route: Route) -> None:
+async def _bind_sentinel(connection: Connection, route: Route) -> None:
     """Only after the notice: if we die before that, the next publisher sends it."""
     with connection.channel() as channel:
-        channel.declare_exchange(route.seal)
-        await channel.bind_exchange(route.exchange.name, route.seal.name)
+        channel.declare_exchange(route.sentinel)
+        await channel.bind_exchange(route.exchange.name, route.sentinel.name)

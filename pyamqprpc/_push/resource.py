@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .. import _json
-from .._errors import EncodeError
+from pyamqprpc import _json
+from pyamqprpc._errors import EncodeError
 
 Id = str | int | uuid.UUID
 

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
 
-from .. import _json
-from .._errors import Closed, ConfigError, EncodeError
-from .._rpc.client import Client
-from .._rpc.dispatch import rpc
+from pyamqprpc import _json
+from pyamqprpc._errors import Closed, ConfigError, EncodeError
+from pyamqprpc._rpc.calling.client import Client
+from pyamqprpc._rpc.serving.dispatch import rpc
+
 from .resource import Fetch, ListIds, Resource, Value, as_id, freeze
 
 OVERHEAD = 500  # of a request or a reply, around what we put in it

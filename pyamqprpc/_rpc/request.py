@@ -5,7 +5,8 @@ import time
 from contextvars import ContextVar
 from typing import Any
 
-from .._errors import Error
+from pyamqprpc._errors import Error
+
 from .wire import Incoming
 
 

@@ -2,13 +2,13 @@
 
 import uuid
 
-from .. import _checks
-from .._amqp.channel import Exchange, Queue
-from .._amqp.link import notice_key
-from .._settings import Flags
+from pyamqprpc import _checks
+from pyamqprpc._amqp import rabbitmq
+from pyamqprpc._amqp.entities import Exchange, Queue, notice_key
+from pyamqprpc._settings import Flags
 
 MAX_TOPIC_BYTES = 210  # leaves room for the suffixes below, within AMQP's 255
-WEEK_MS = 7 * 24 * 3600 * 1000
+WEEK = 7 * 24 * 3600
 
 
 def address(topic: str, server: str | None) -> str:
@@ -27,25 +27,25 @@ def fanout_exchange(topic: str, flags: Flags) -> Exchange:
 
 
 def server_queue(name: str, flags: Flags, *, named: bool) -> Queue:
-    expiry = {"x-expires": WEEK_MS} if named and flags.expire_named else {}
+    expiry = rabbitmq.expires(WEEK) if named and flags.expire_named else {}
     return Queue(
         name, flags.durable_queues, False, flags.auto_delete, flags.queue_arguments | expiry
     )
 
 
 def fanout_queue(topic: str) -> Queue:
-    """Nothing is ever dead-lettered from it.
+    """A server's private queue, for fanout casts and notices.
 
-    The argument has the broker check, without a publish, that the user may write to the default
-    exchange, as replying requires.
+    Nothing is ever dead-lettered from it. That argument only has the broker check that the user may
+    write to the default exchange, as replying requires.
     """
     name = f"{topic}_fanout_{uuid.uuid4().hex}"
-    return Queue(name, exclusive=True, auto_delete=True, arguments={"x-dead-letter-exchange": ""})
+    return Queue(name, exclusive=True, auto_delete=True, arguments=rabbitmq.dead_letter(""))
 
 
 def parking_queue(topic: str, flags: Flags) -> Queue:
-    kind = flags.queue_arguments.get("x-queue-type", "classic")
-    return Queue(f"{topic}_parked", durable=True, arguments={"x-queue-type": kind})
+    arguments = rabbitmq.queue_type(quorum=rabbitmq.is_quorum(flags.queue_arguments))
+    return Queue(f"{topic}_parked", durable=True, arguments=arguments)
 
 
 def reply_exchange(queue: str) -> Exchange:
@@ -53,6 +53,6 @@ def reply_exchange(queue: str) -> Exchange:
     return Exchange(queue, "direct", auto_delete=True)
 
 
-def nudge_key(exchange: str, address: str) -> str:
+def rebind_key(exchange: str, address: str) -> str:
     """Where a caller that finds no queue asks the servers of an address to bind again."""
     return notice_key("bind", exchange, address)

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from json.encoder import encode_basestring_ascii as quote
 from typing import Any
 
-from .. import _json
-from .._errors import (
+from pyamqprpc import _json
+from pyamqprpc._errors import (
     EncodeError,
     Error,
     InvalidArguments,

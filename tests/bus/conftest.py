@@ -1,7 +1,5 @@
 import pytest
 
-from pyamqprpc._amqp import closing
-
 from .helpers import Listener, Service
 
 
@@ -20,7 +18,7 @@ def listener(admin):
 
 
 @pytest.fixture
-def patient(monkeypatch):
+def patient(timings):
     """Keeps a close from taking a broker on a busy machine for a silent one."""
-    monkeypatch.setattr(closing, "PATIENCE", 20)
-    monkeypatch.setattr(closing, "RESERVE", 2.5)
+    timings.close_silence = 20
+    timings.close_reserve = 2.5

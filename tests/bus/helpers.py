@@ -6,8 +6,7 @@ import threading
 import time
 from contextlib import contextmanager
 
-from pyamqprpc import rpc
-from pyamqprpc._amqp import closing
+from pyamqprpc import _timings, rpc
 from pyamqprpc._push.events import Route
 
 SLACK = 3  # seconds that a busy machine may add to a deadline
@@ -65,8 +64,8 @@ def within(seconds):
 
 
 def be_patient():
-    """In a child: keep a close from taking a broker on a busy machine for a silent one."""
-    closing.PATIENCE = 20
+    """In a child: keep later buses from taking a broker on a busy machine for a silent one."""
+    _timings.injected.set(_timings.Timings(close_silence=20))
 
 
 def library_threads():

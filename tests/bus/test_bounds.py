@@ -9,9 +9,6 @@ import pytest
 
 import pyamqprpc
 from pyamqprpc import CallTimeout, Resource, SendTimeout
-from pyamqprpc._amqp import lane, link
-from pyamqprpc._push import outbox
-from pyamqprpc._rpc import caller
 from tests.kit import metric, wait_until
 
 from .helpers import library_threads, within
@@ -28,7 +25,9 @@ def peak():
     tracemalloc.stop()
 
 
-def test_a_memory_alarm(amqp_bus, amqp_connect, amqp_registry, own_broker, service, caplog):
+def test_a_memory_alarm_holds_publishing_back_until_it_ends(
+    amqp_bus, amqp_connect, amqp_registry, own_broker, service, caplog
+):
     client, before = amqp_bus.client("svc", timeout=0.3), library_threads()
     publisher, leaving = amqp_bus.publisher("things"), amqp_connect()
     for bus in (amqp_bus, leaving):
@@ -58,11 +57,9 @@ def test_a_memory_alarm(amqp_bus, amqp_connect, amqp_registry, own_broker, servi
     )
 
 
-def test_a_flood_under_an_alarm_is_slowed_or_dropped(
-    amqp_bus, own_broker, service, monkeypatch, peak
-):
-    monkeypatch.setattr(caller, "MAX_PENDING_BYTES", 2 * MIB)
-    monkeypatch.setattr(outbox, "MAX_BYTES", 2 * MIB)
+def test_a_flood_under_an_alarm_is_slowed_or_dropped(amqp_bus, own_broker, service, timings, peak):
+    timings.max_pending_bytes = 2 * MIB
+    timings.max_buffer_bytes = 2 * MIB
     client, publisher = amqp_bus.client("svc", timeout=0.05), amqp_bus.publisher("things")
     client.options(timeout=30).call("echo")
     with own_broker.memory_alarm():
@@ -75,9 +72,9 @@ def test_a_flood_under_an_alarm_is_slowed_or_dropped(
     assert client.options(timeout=30).call("echo", value=1) == 1
 
 
-def test_a_silent_link_takes_only_a_window_of_messages(amqp_bus, amqp_link, service, monkeypatch):
+def test_a_silent_link_takes_only_a_window_of_messages(amqp_bus, amqp_link, service, timings):
     """The rest stay where they are known to be unsent."""
-    monkeypatch.setattr(lane, "WINDOW_BYTES", 10_000)
+    timings.unconfirmed_bytes = 10_000
     amqp_bus.client("svc").call("echo", value="x" * 1000)
     amqp_link.silence()
     futures = [amqp_bus.client("svc", timeout=1).submit("echo", value="x" * 900) for _ in range(50)]
@@ -86,9 +83,9 @@ def test_a_silent_link_takes_only_a_window_of_messages(amqp_bus, amqp_link, serv
     assert errors.count(CallTimeout) + errors.count(SendTimeout) == 50
 
 
-def test_publishing_threads_cannot_outrun_the_io_thread(amqp_bus, monkeypatch):
-    monkeypatch.setattr(link, "MAX_COMMANDS", 100)
-    publisher, io = amqp_bus.publisher("things"), amqp_bus._life.caller().link
+def test_publishing_threads_cannot_outrun_the_io_thread(amqp_bus, timings):
+    timings.max_commands = 100
+    publisher, io = amqp_bus.publisher("things"), amqp_bus._lifecycle.caller().io
 
     def flood(_):
         return max(publisher.changed("a") or len(io._commands) for _ in range(500))

@@ -3,7 +3,7 @@
 import threading
 import time
 
-from pyamqprpc._amqp.channel import Queue
+from pyamqprpc._amqp.entities import Queue
 from tests.kit import metric, wait_until
 
 
@@ -14,7 +14,7 @@ def test_a_cancel_is_not_over_when_a_later_request_is_answered_first(amqp_bus, a
         for _ in range(1000):
             channel.basic_publish("", "backlog", b"")
     wait_until(lambda: admin.depth("backlog") == 1000)
-    link, done = amqp_bus._life.caller().link, threading.Event()
+    link, done = amqp_bus._lifecycle.caller().io, threading.Event()
     deliveries, answers, left = [], [], []
 
     async def consume_and_cancel(connection):

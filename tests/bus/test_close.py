@@ -11,8 +11,7 @@ from prometheus_client import CollectorRegistry
 
 import pyamqprpc
 from pyamqprpc import Closed, ConfigError, OutcomeUnknown, Resource, rpc
-from pyamqprpc._amqp import closing
-from pyamqprpc._amqp.link import Link
+from pyamqprpc._amqp.io_thread import IOThread
 from tests.kit import metric, wait_until
 
 from .helpers import Service, library_threads, queue_names, within
@@ -119,7 +118,7 @@ def test_each_concurrent_close_returns_only_after_the_drain(amqp_bus, amqp_conne
     assert future.result() == "released"
 
 
-def test_a_stuck_method_does_not_cost_the_tidying_up(
+def test_close_flushes_and_deletes_queues_despite_a_stuck_method(
     amqp_bus, amqp_connect, admin, listener, patient
 ):
     service = Service()
@@ -136,7 +135,7 @@ def test_a_stuck_method_does_not_cost_the_tidying_up(
     assert not [name for name in queue_names(admin) if name.startswith(("reply_", "will_"))]
 
 
-def test_a_silent_link_is_waited_for_once_however_many_parts(amqp_bus, amqp_link):
+def test_close_waits_for_a_silent_link_once_however_many_parts(amqp_bus, amqp_link):
     before = library_threads()
     for number in range(6):
         amqp_bus.serve(f"svc{number}", Service())
@@ -147,16 +146,16 @@ def test_a_silent_link_is_waited_for_once_however_many_parts(amqp_bus, amqp_link
     wait_until(lambda: library_threads() <= before, 3)
 
 
-def test_close_waits_through_an_outage_for_events(amqp_bus, amqp_link, listener):
+def test_close_waits_through_an_outage_for_events(amqp_bus, amqp_link, listener, timings):
     publisher = amqp_bus.publisher("things")
     with ThreadPoolExecutor(1) as pool, amqp_link.outage():
         wait_until(lambda: not amqp_bus.connected)
         publisher.changed("a")
-        assert not wait([pool.submit(amqp_bus.close)], closing.PATIENCE + 0.3).done
+        assert not wait([pool.submit(amqp_bus.close)], timings.close_silence + 0.3).done
     assert listener.events == 1
 
 
-def test_but_not_past_its_timeout(amqp_bus, amqp_link):
+def test_close_waits_for_events_no_longer_than_its_timeout(amqp_bus, amqp_link):
     publisher = amqp_bus.publisher("things")
     with amqp_link.outage():
         publisher.changed("a")
@@ -180,7 +179,7 @@ def test_close_from_a_method_still_answers_it(amqp_bus, amqp_connect, patient):
 
 
 @pytest.mark.parametrize("where", ["done-callback", "on_change", "fetch"])
-def test_close_from_a_callback(amqp_connect, service, where):
+def test_close_from_a_callback_ends_the_bus_and_its_threads(amqp_connect, service, where):
     before, closed = library_threads(), queue.Queue()
     bus = amqp_connect()
 
@@ -200,11 +199,11 @@ def test_close_from_a_callback(amqp_connect, service, where):
     wait_until(lambda: all("svc" in thread.name for thread in library_threads() - before), 5)
 
 
-def test_a_serve_that_close_overtakes_says_so(amqp_bus, amqp_link):
+def test_serve_raises_closed_if_the_bus_closes_meanwhile(amqp_bus, amqp_link):
     with amqp_link.outage(), ThreadPoolExecutor(1) as pool:
         wait_until(lambda: not amqp_bus.connected)
         serving = pool.submit(amqp_bus.serve, "svc", Service())
-        wait_until(lambda: amqp_bus._life._parts)
+        wait_until(lambda: amqp_bus._lifecycle._parts)
         amqp_bus.close(timeout=0)
         assert isinstance(serving.exception(10), Closed)
 
@@ -231,10 +230,10 @@ def test_watchers_resync_after_a_close_under_an_exception(
 def test_a_failed_connect_leaves_nothing(amqp_link):
     before, registry = library_threads(), CollectorRegistry()
     gc.collect()
-    links = {id(each) for each in gc.get_objects() if type(each) is Link}
+    links = {id(each) for each in gc.get_objects() if type(each) is IOThread}
     with amqp_link.outage(), pytest.raises(pyamqprpc.Unavailable):
         pyamqprpc.connect(amqp_link.url, connect_timeout=0.1, registry=registry)
     wait_until(lambda: library_threads() <= before, 3)
     gc.collect()
-    assert {id(each) for each in gc.get_objects() if type(each) is Link} <= links
+    assert {id(each) for each in gc.get_objects() if type(each) is IOThread} <= links
     assert metric(registry, "client_calls_in_flight") == 0

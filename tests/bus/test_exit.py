@@ -25,7 +25,11 @@ class Slow:
         print("running")
         return input()
 
-signal.signal(signal.SIGUSR1, lambda *_: (be_patient(), print("patient")))
+def become_patient(*_):
+    bus._settings.timings.close_silence = 20
+    print("patient")
+
+signal.signal(signal.SIGUSR1, become_patient)
 with pyamqprpc.connect() as bus:
     bus.serve("slow", Slow())
     publisher = bus.publisher("things", fetch=lambda ids: [])
@@ -110,7 +114,7 @@ def test_ctrl_c_during_the_drain_cuts_it_short(run, amqp_connect, admin):
         assert (child.readline(), child.wait()) == ("OutcomeUnknown False", 0)
 
 
-def test_a_second_sigterm_kills(server, amqp_connect):
+def test_a_second_sigterm_kills_a_draining_server(server, amqp_connect):
     future = amqp_connect().client("slow").submit("slow")
     server.expect("running")
     server.terminate()
@@ -153,7 +157,7 @@ def test_ctrl_c_interrupts_connect(run, amqp_link):
 def test_a_signal_handler_may_close_wherever_it_interrupts(run, service):
     """The handler is run at each of the places where the library holds a lock of its own."""
     child = run("""
-        from pyamqprpc._amqp.link import Link
+        from pyamqprpc._amqp.io_thread import IOThread
 
         armed = []
 
@@ -166,7 +170,7 @@ def test_a_signal_handler_may_close_wherever_it_interrupts(run, service):
 
             return interrupted
 
-        Link.soon, Link.enqueue = with_signal(Link.soon), with_signal(Link.enqueue)
+        IOThread.soon, IOThread.enqueue = with_signal(IOThread.soon), with_signal(IOThread.enqueue)
         signal.signal(signal.SIGUSR1, lambda *_: bus.close())
         for use in [
             lambda: bus.client("svc").call("echo"),

@@ -6,7 +6,7 @@ import textwrap
 from tests.kit.child import ROOT
 
 
-def test_the_examples_for_users_tests(spawn, tmp_path):
+def test_the_manuals_example_tests_pass(spawn, tmp_path):
     page = (ROOT / "docs/testing.rst").read_text()
     blocks = re.findall(r"code-block:: python\n((?:\n|    .*\n)+)", page)
     conftest, test = map(textwrap.dedent, blocks[:2])

@@ -131,7 +131,7 @@ def test_a_surviving_child_does_not_keep_the_parents_connection_alive(spawn, adm
     wait_until(lambda: not admin.connections(), 10)
 
 
-def test_forking_while_the_parent_is_busy(run):
+def test_a_child_forked_from_a_busy_parent_works(run):
     """Each child uses the metrics and the publisher whose locks the parent's threads are taking."""
     child = run("""
         bus.serve("svc", Service())
@@ -164,15 +164,15 @@ def test_forking_while_the_parent_is_busy(run):
 
 def test_fork_waits_until_the_io_thread_holds_no_lock_of_a_metric(run, service):
     child = run("""
-        caller, held = bus._life.caller(), threading.Event()
-        counter = caller.link.metrics.published["cast", "confirmed"]
+        caller, held = bus._lifecycle.caller(), threading.Event()
+        counter = caller.io.metrics.published["cast", "confirmed"]
 
         def count_slowly():
             with counter._value._lock:
                 held.set()
                 time.sleep(0.2)
 
-        caller.link.soon(count_slowly)
+        caller.io.soon(count_slowly)
         held.wait()
         process = fork.Process(target=client.cast, args=["echo"], daemon=True)
         process.start()
@@ -219,7 +219,7 @@ def test_a_child_forked_during_a_close_finds_the_bus_closed(run):
         client.cast("hold")
         service.entered.wait()
         threading.Thread(target=bus.close).start()
-        while bus._life._state == "open":
+        while bus._lifecycle._state == "open":
             time.sleep(0.01)
         process = fork.Process(target=bus.wait, daemon=True)
         process.start()
@@ -231,7 +231,9 @@ def test_a_child_forked_during_a_close_finds_the_bus_closed(run):
 
 
 @pytest.mark.parametrize(("hook", "threads"), [(True, 1), (False, 4)])
-def test_gunicorn_with_preload(spawn, tmp_path, admin, service, listener, hook, threads):
+def test_preloaded_gunicorn_workers_call_and_publish(
+    spawn, tmp_path, admin, service, listener, hook, threads
+):
     closing = "def worker_exit(server, worker):\n    import web\n    web.bus.close()\n"
     (config := tmp_path / "config.py").write_text(closing if hook else "")
     with ExitStack() as cleanup:

@@ -35,7 +35,8 @@ for rounds in (range(100), range(100, 1000)):
 
 
 @pytest.mark.timeout(700)
-def test_a_thousand_rounds_leave_nothing(spawn, admin, service):
+@pytest.mark.slow
+def test_a_thousand_rounds_of_use_leak_nothing(spawn, admin, service):
     before = queue_names(admin)
     child = spawn(ROUNDS, env={"PYTHONWARNINGS": "error"})
     (_, files, blocks), after = json.loads(child.readline(100)), json.loads(child.readline(500))

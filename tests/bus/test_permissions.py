@@ -51,7 +51,9 @@ NEEDS = {
     ("use", "kind", "name"),
     [(use, kind, name) for use in NEEDS for kind in NEEDS[use] for name in NEEDS[use][kind]],
 )
-def test_a_missing_permission(amqp_connect, amqp_registry, admin, use, kind, name):
+def test_a_missing_permission_is_a_config_error(
+    amqp_connect, amqp_registry, admin, use, kind, name
+):
     url = admin.add_user(**{kind: f"^(?!{name}$)"})
     bus = amqp_connect(url, registry=amqp_registry)
     if use in ("call", "per-call", "cast", "fanout"):

@@ -1,18 +1,16 @@
 """What we rely on in pika, private parts above all. A new release that fails here needs work."""
 
 import socket
-from pathlib import Path
 
 import pika
 import pytest
 from pika import frame, spec
 from pika.adapters.select_connection import PollEvents
 
-import pyamqprpc
 from pyamqprpc._amqp import frames
 from tests.kit import wait_until
 
-from .helpers import descriptors, imports
+from .helpers import descriptors
 
 pytestmark = pytest.mark.filterwarnings("ignore:BlockingConnection is deprecated")
 
@@ -37,14 +35,6 @@ def spin(impl, condition):
         return condition()
 
     wait_until(turn, 10)
-
-
-def test_only_one_package_imports_pika():
-    root = Path(pyamqprpc.__file__).parent
-    users = {
-        path.relative_to(root).parts[0] for path in root.rglob("*.py") if "pika" in imports(path)
-    }
-    assert users - {"testing"} == {"_amqp"}
 
 
 def test_no_warning_reaches_a_user(spawn, amqp_url):

@@ -8,9 +8,9 @@ import pytest
 
 import pyamqprpc
 from pyamqprpc import ConfigError, Unavailable
-from pyamqprpc._amqp import link
+from pyamqprpc._amqp import io_thread
 from pyamqprpc._amqp.channel import Channel
-from pyamqprpc._amqp.keeper import Keeper
+from pyamqprpc._amqp.supervisor import Supervisor
 from pyamqprpc.testing import Proxy
 from tests.kit import metric, wait_until
 
@@ -20,20 +20,26 @@ from .helpers import Service, within
 @pytest.fixture
 def dials(monkeypatch):
     """When each attempt to connect began."""
-    times, dial = [], link.dial
-    monkeypatch.setattr(link, "dial", lambda *args: times.append(time.monotonic()) or dial(*args))
+    times, dial = [], io_thread.dial
+    monkeypatch.setattr(
+        io_thread, "dial", lambda *args: times.append(time.monotonic()) or dial(*args)
+    )
     return times
 
 
 @pytest.fixture
 def pauses(monkeypatch):
     """The pauses between attempts, which are noted and skipped."""
-    asked, pause = [], link.Link._pause
-    monkeypatch.setattr(link.Link, "_pause", lambda self, s: asked.append(s) or pause(self, 0.001))
+    asked, pause = [], io_thread.IOThread._pause
+    monkeypatch.setattr(
+        io_thread.IOThread, "_pause", lambda self, s: asked.append(s) or pause(self, 0.001)
+    )
     return asked
 
 
-def test_it_tries_without_end_with_a_jittered_backoff_up_to_5_s(amqp_connect, amqp_link, pauses):
+def test_a_bus_reconnects_without_end_with_a_jittered_backoff_up_to_5_s(
+    amqp_connect, amqp_link, pauses
+):
     bus = amqp_connect(amqp_link.url)
     with amqp_link.outage():
         wait_until(lambda: len(pauses) > 100)
@@ -43,24 +49,24 @@ def test_it_tries_without_end_with_a_jittered_backoff_up_to_5_s(amqp_connect, am
     assert min(late) < 1.5 and 3.5 < max(late) <= 5
 
 
-def test_the_pauses_are_really_taken(amqp_bus, amqp_link, dials):
+def test_a_bus_pauses_between_attempts_to_reconnect(amqp_bus, amqp_link, dials):
     with amqp_link.outage():
         wait_until(lambda: dials and time.monotonic() > dials[0] + 1)
         assert len(dials) < 12
 
 
-def test_a_connection_that_drops_at_once_is_backed_off_too(
-    amqp_connect, amqp_link, pauses, monkeypatch
+def test_a_connection_that_drops_at_once_counts_as_a_failed_attempt(
+    amqp_connect, amqp_link, pauses, timings
 ):
-    monkeypatch.setattr(link, "STABLE", 60)
+    timings.stable_connection = 60
     bus = amqp_connect(amqp_link.url)
     for count in range(1, 13):
         amqp_link.cut()
-        wait_until(lambda: bus._life.caller().link.generation > count)  # noqa: B023
+        wait_until(lambda: bus._lifecycle.caller().io.generation > count)  # noqa: B023
     assert max(pauses) > 0.5
 
 
-def test_it_moves_between_hosts(amqp_connect, amqp_url, service):
+def test_a_bus_moves_between_hosts_as_they_fail(amqp_connect, amqp_url, service):
     with Proxy(amqp_url) as one, Proxy(amqp_url) as two, Proxy(amqp_url) as three:
         hosts = [one, two, three]
         for host in hosts[1:]:
@@ -83,14 +89,14 @@ def test_a_silent_link_is_noticed(amqp_connect, amqp_link, admin, service):
     with within(2 * 1 + 10):
         wait_until(lambda: amqp_link.accepted == 2)
     assert bus.client("svc").call("echo", value=1) == 1
-    assert idle._life.caller().link.generation == 1  # its heartbeats went both ways meanwhile
+    assert idle._lifecycle.caller().io.generation == 1  # its heartbeats went both ways meanwhile
 
 
 def test_connect_waits_for_a_broker_that_is_late(amqp_link, dials, monkeypatch, amqp_connect):
     amqp_link.refuse()
-    dial = link.dial
+    dial = io_thread.dial
     monkeypatch.setattr(
-        link, "dial", lambda *a: (len(dials) == 3 and amqp_link.restore(), dial(*a))[1]
+        io_thread, "dial", lambda *a: (len(dials) == 3 and amqp_link.restore(), dial(*a))[1]
     )
     assert amqp_connect(amqp_link.url).connected
     assert len(dials) == 4
@@ -155,19 +161,19 @@ def test_an_outage_logs_two_lines(
 
 
 def test_an_internal_error_in_a_step_or_a_timer_costs_nothing_else(amqp_bus, service, caplog):
-    io, tries = amqp_bus._life.caller().link, []
+    io, tries = amqp_bus._lifecycle.caller().io, []
 
     async def keep(connection):
         tries.append(connection)
         assert len(tries) > 1
-        keeper.up()
+        supervisor.up()
         await connection.clock.sleep(60)
 
-    keeper = Keeper(io, "a thing", keep)
+    supervisor = Supervisor(io, "a thing", keep)
     io.soon(lambda: 1 / 0)
-    io.soon(link.Alarm(io.clock, lambda: 1 / 0).set, 0)
-    io.soon(keeper.start)
-    assert keeper.tried.wait(10)
+    io.soon(io_thread.Timer(io.clock, lambda: 1 / 0).set, 0)
+    io.soon(supervisor.start)
+    assert supervisor.started_or_refused.wait(10)
     assert amqp_bus.client("svc").call("echo", value=1) == 1
     assert (io.generation, len(caplog.records)) == (1, 3)
 

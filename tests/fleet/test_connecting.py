@@ -8,7 +8,6 @@ from contextlib import ExitStack
 import pytest
 
 from pyamqprpc import ConfigError, Resource, Unavailable
-from pyamqprpc._amqp import dial
 from pyamqprpc.testing import Proxy
 from tests.kit import metric, wait_until
 
@@ -55,18 +54,16 @@ def test_with_no_good_host_connect_names_it_and_the_cause(amqp_connect, bad_host
         amqp_connect(url, connect_timeout=1)
 
 
-def test_of_hosts_that_all_answer_one_connection_is_kept(
-    amqp_connect, amqp_url, admin, monkeypatch
-):
-    monkeypatch.setattr(dial, "HEAD_START", 0)
-    monkeypatch.setattr(dial, "TICK", 0)
+def test_of_hosts_that_all_answer_one_connection_is_kept(amqp_connect, amqp_url, admin, timings):
+    timings.dial_head_start = 0
+    timings.dial_tick = 0
     buses = [amqp_connect([amqp_url] * 4) for _ in range(8)]
     wait_until(lambda: len(admin.connections()) == len(buses))
     assert all(works(bus) for bus in buses)
 
 
-def test_a_bus_moves_on_to_the_next_host(amqp_connect, amqp_url, amqp_link, monkeypatch):
-    monkeypatch.setattr(dial, "HEAD_START", 60)
+def test_a_bus_moves_on_to_the_next_host(amqp_connect, amqp_url, amqp_link, timings):
+    timings.dial_head_start = 60
     with Proxy(amqp_url) as second:
         bus = amqp_connect([amqp_link.url, second.url])
         assert (amqp_link.accepted, second.accepted) == (1, 0)
@@ -100,8 +97,8 @@ def test_refusals_end_connect_at_once_and_show_no_password(
         assert "SECRET" not in f"{caught.value!r}{caplog.text}"
 
 
-def test_one_host_that_refuses_us_does_not_hide_a_good_one(amqp_connect, amqp_url, monkeypatch):
-    monkeypatch.setattr(dial, "PATIENCE", 30)
+def test_one_host_that_refuses_us_does_not_hide_a_good_one(amqp_connect, amqp_url, timings):
+    timings.dial_after_refusal = 30
     assert works(amqp_connect([amqp_url.replace("guest@", "old@"), amqp_url]))
 
 

@@ -71,7 +71,7 @@ def test_folsom_drops_a_request_for_the_shared_queue(admin, bus):
 @pytest.mark.parametrize(
     ("name", "shared"), [("folsom", False), ("grizzly", False), ("grizzly", True), ("havana", True)]
 )
-def test_each_generation_calls_us(admin, bus, name, shared):
+def test_each_generation_of_downlevel_caller_can_call_us(admin, bus, name, shared):
     bus.serve("compute", Ours())
 
     def call(method, **args):

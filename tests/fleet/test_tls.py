@@ -46,7 +46,7 @@ def test_calls_large_and_small_and_a_reconnect(broker, good):
 
 
 @pytest.mark.parametrize("start", ["amqps://{}?", "rabbit://{}?ssl=1&amqp_durable_queues=1&"])
-def test_files_named_in_the_url(broker, certificates, start):
+def test_tls_files_can_be_named_in_the_url(broker, certificates, start):
     client = certificates.client
     url = start.format(broker.tls_url.removeprefix("amqps://"))
     url += f"ssl_ca_file={certificates.ca}&ssl_cert_file={client}"

@@ -59,7 +59,7 @@ def refusal(url, **options):
         ["amqp://ann:pw@mq/prod"],
     ],
 )
-def test_spellings_of_one_url(url):
+def test_each_spelling_of_a_url_gives_the_same_address(url):
     assert places(url) == [("mq", 5672, "ann", "pw", "prod")]
 
 
@@ -76,7 +76,7 @@ def test_spellings_of_one_url(url):
         "rabbit://ann:a@one:5672, bob:b@[::1]:5673/v",
     ],
 )
-def test_spellings_of_two_hosts(url):
+def test_each_spelling_of_two_hosts_gives_the_same_addresses(url):
     assert places(url) == [("::1", 5673, "bob", "b", "v"), ("one", 5672, "ann", "a", "v")]
 
 
@@ -107,7 +107,7 @@ def test_spellings_of_two_hosts(url):
         ("rabbit://mq/?ssl=0", "tls", False),
     ],
 )
-def test_one_part(url, field, value):
+def test_each_part_of_a_url_is_read(url, field, value):
     assert getattr(read(url).addresses[0], field) == value
 
 
@@ -193,7 +193,7 @@ def test_options_that_do_not_fit_the_url(url, options, cause):
     assert cause in refusal(url, **options)
 
 
-def test_options_in_the_url():
+def test_options_in_the_url_become_settings():
     assert read("amqp://mq?heartbeat=25", heartbeat=5).heartbeat == 25
     assert read("rabbit://mq?heartbeat_timeout_threshold=60&heartbeat_rate=3").heartbeat == 60
     context = read("amqps://mq?ssl_version=TLSv1_3").ssl_context

@@ -105,7 +105,7 @@ def test_options_go_anywhere_and_never_clash_with_arguments(amqp_connect, amqp_u
     ) == (0, {"method": 1, "timeout": 2, "self_": 3})
 
 
-def test_it_addresses_one_server_or_casts_to_all(tools, amqp_connect, run):
+def test_the_command_addresses_one_server_or_casts_to_all(tools, amqp_connect, run):
     other = Tools("b")
     amqp_connect().serve("tools", other, server="b")
     assert [run(f"call tools who --server {name}")[1] for name in "bbaa"] == list("bbaa")
@@ -178,7 +178,7 @@ sys.stdin.read()
 """
 
 
-def test_it_works_against_a_real_oslo_server(spawn, amqp_url, run):
+def test_the_command_works_against_a_real_oslo_server(spawn, amqp_url, run):
     url = amqp_url.replace("amqp://", "rabbit://")
     url += "?rabbit_quorum_queue=true&rabbit_transient_quorum_queue=true"
     oslo = spawn(OSLO_SERVER, url)
@@ -255,7 +255,9 @@ def ending(process):
 
 
 @pytest.mark.parametrize("line", ["call tools who", "watch groups"])
-def test_a_closed_pipe_ends_it_quietly_and_a_full_disk_with_one_line(tools, groups, start, line):
+def test_a_closed_pipe_ends_the_command_quietly_and_a_full_disk_with_one_line(
+    tools, groups, start, line
+):
     piped = start(line, subprocess.PIPE)
     piped.stdout.close()
     assert ending(piped) == (141, "")
@@ -352,7 +354,7 @@ def test_serve_says_what_it_cannot_load(run, tmp_path, monkeypatch, port):
             assert status == 2 and text in line, (words, line)
 
 
-def test_help_and_version(capsys):
+def test_the_command_prints_its_help_and_version(capsys):
     for argv, status, text in [
         ([], 2, "Exit status"),
         (["--version"], 0, pyamqprpc.__version__),

@@ -9,7 +9,6 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 import pyamqprpc
 from pyamqprpc import Resource, _metrics, rpc
-from pyamqprpc._push import syncer
 from tests.kit import metric, wait_until
 from tests.kit.child import ROOT
 
@@ -252,9 +251,9 @@ def test_a_memory_alarm_shows_as_blocked_with_a_backlog(own_broker, amqp_bus, am
 
 
 def test_a_caches_metrics_say_when_it_is_stale_and_why_it_resynced(
-    amqp_connect, amqp_bus, amqp_link, amqp_registry, monkeypatch
+    amqp_connect, amqp_bus, amqp_link, amqp_registry, timings
 ):
-    monkeypatch.setattr(syncer, "JITTER", 0)
+    timings.resync_jitter = 0
     rows = {id: Resource(id, 1, None) for id in "abc"}
     failures, release = [OSError("once")], threading.Event()
 

@@ -56,6 +56,7 @@ def git_url(source):
 
 
 @pytest.mark.parametrize("package", [wheel, git_url])
+@pytest.mark.slow
 def test_an_installed_copy_runs_the_readmes_example(package, source, tmp_path, amqp_url):
     home = tmp_path / "home"
     venv.create(home, symlinks=True)

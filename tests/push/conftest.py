@@ -2,17 +2,15 @@
 
 import pytest
 
-from pyamqprpc._push import audience, cache, syncer
-
 from .scene import Scene
 
 
 @pytest.fixture
-def short_waits(monkeypatch):
-    monkeypatch.setattr(syncer, "JITTER", 0.05)
-    monkeypatch.setattr(cache, "SECOND_FETCH_AFTER", 0.1)
-    monkeypatch.setattr(audience, "LEASE", 0.05)
-    monkeypatch.setattr(cache, "MAX_BACKOFF", 0.2)
+def short_waits(timings):
+    timings.resync_jitter = 0.05
+    timings.second_fetch_after = 0.1
+    timings.probe_lease = 0.05
+    timings.max_fetch_backoff = 0.2
 
 
 @pytest.fixture

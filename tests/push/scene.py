@@ -45,7 +45,7 @@ def settle(watch):
     def at_rest():
         cache = watch._cache
         with watch._progress:
-            return watch.synced and not (cache.flight or any(cache._queues) or cache._ripening)
+            return watch.synced and not (cache.flight or any(cache._queues) or cache._recheck_at)
 
     wait_until(at_rest)
 

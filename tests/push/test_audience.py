@@ -4,16 +4,16 @@ import time
 
 import pytest
 
-from pyamqprpc._push import audience, cache
+from pyamqprpc._push.publishing import probe
 from tests.kit import wait_until
 
 LEASE = 1.0
 
 
 @pytest.fixture
-def has_second_key(scene, admin, monkeypatch):
+def has_second_key(scene, admin, timings):
     """Publishes an event, and tells how it reached the broker."""
-    monkeypatch.setattr(audience, "LEASE", LEASE)
+    timings.probe_lease = LEASE
     assert scene.publisher.flush()
     admin.bind(admin.declare_queue("spy"), scene.exchange, "spied")
 
@@ -26,18 +26,18 @@ def has_second_key(scene, admin, monkeypatch):
 
 
 def test_the_key_goes_under_load_and_is_back_after_a_lease_with_no_answer(scene, has_second_key):
-    assert all(has_second_key() for _ in range(audience.BUSY))
+    assert all(has_second_key() for _ in range(probe.BUSY))
     wait_until(lambda: not has_second_key())
-    scene.publisher._outbox._audience._lane.put = lambda probe: None
+    scene.publisher._buffer._probe._publisher.put = lambda message: None
     assert scene.publisher.flush()  # so the I/O thread is not in the middle of a probe
     time.sleep(LEASE)
     assert has_second_key()
 
 
 def test_a_watch_of_everything_that_starts_during_a_lease_misses_nothing(
-    scene, has_second_key, monkeypatch
+    scene, has_second_key, timings
 ):
-    monkeypatch.setattr(cache, "SECOND_FETCH_AFTER", 1000)
+    timings.second_fetch_after = 1000
     wait_until(lambda: not has_second_key())
     watch = scene.agent.watch("groups", everything=True)
     assert watch.wait_synced()
@@ -49,13 +49,13 @@ def test_a_watch_of_everything_that_starts_during_a_lease_misses_nothing(
     assert scene.resyncs() == {}
 
 
-def test_a_watch_of_everything_gets_every_event_of_a_busy_publisher(scene, monkeypatch):
-    monkeypatch.setattr(audience, "REST", 0)
+def test_a_watch_of_everything_gets_every_event_of_a_busy_publisher(scene, timings):
+    timings.probe_rest = 0
     watch = scene.watch(everything=True)
     for _ in range(20):
-        for _ in range(2 * audience.BUSY):
+        for _ in range(2 * probe.BUSY):
             scene.update("a")
         assert scene.publisher.flush()
-    wait_until(lambda: scene.metric("event_lag_seconds_count") == 40 * audience.BUSY)
+    wait_until(lambda: scene.metric("event_lag_seconds_count") == 40 * probe.BUSY)
     assert watch.snapshot() == scene.source.rows
     assert scene.metric("discarded_messages_total") == 0

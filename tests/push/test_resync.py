@@ -8,7 +8,6 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 from pyamqprpc import Change, Resource
-from pyamqprpc._push import outbox, syncer, will
 from pyamqprpc.testing import Proxy
 from tests.kit import metric, wait_until
 
@@ -109,8 +108,8 @@ def test_a_deleted_topic_exchange_is_news_for_every_type(scene, admin):
 
 
 @pytest.mark.parametrize("then", ["it publishes", "it publishes and closes", "another starts"])
-def test_an_exchange_deleted_and_made_again_by_hand(routed, admin, then, monkeypatch):
-    monkeypatch.setattr(will, "RENEW_BUSY", 0.1 if then == "it publishes" else 300)
+def test_an_exchange_deleted_and_made_again_by_hand(routed, admin, then, timings):
+    timings.will_renewal_busy = 0.1 if then == "it publishes" else 300
     publisher = routed.connect().publisher("groups")
     watch = routed.watch(served=False)
     admin.delete_exchange(routed.exchange)
@@ -158,21 +157,19 @@ def test_a_publisher_that_ends_uncleanly(scene, spawn, last_words):
     assert scene.resyncs() == {"publisher_lost": 1}
 
 
-def test_a_will_is_still_in_force_after_renewals_and_a_reconnect(
-    scene, amqp_url, admin, monkeypatch
-):
-    monkeypatch.setattr(will, "RENEW_IDLE", 0.02)
+def test_a_will_is_still_in_force_after_renewals_and_a_reconnect(scene, amqp_url, admin, timings):
+    timings.will_renewal_idle = 0.02
     with Proxy(amqp_url) as link:
         bus = scene.connect(link.url)
         publisher = bus.publisher("groups")
         watch = scene.watch(served=False)
-        wait_until(lambda: publisher._outbox.will._held > 3)
+        wait_until(lambda: publisher._buffer.last_will._held > 3)
         scene.expect_push(watch, publisher)
         assert scene.resyncs() == {}
         link.cut()  # in the middle of a renewal there are two wills, so the count may be either
         wait_until(lambda: link.accepted == 2 and bus.connected and scene.resyncs())
         assert publisher.flush()
-        wait_until(lambda: publisher._outbox.will._held > 3)
+        wait_until(lambda: publisher._buffer.last_will._held > 3)
         settle(watch)
         assert set(scene.resyncs()) == {"publisher_lost"}
         missed = scene.change_silently()
@@ -208,9 +205,9 @@ def test_a_close_that_cannot_flush(scene, amqp_broker):
     assert set(scene.resyncs()) == {"publisher_lost"}
 
 
-def test_an_outbox_that_overflows(routed, amqp_url, monkeypatch):
+def test_an_outbox_that_overflows(routed, amqp_url, timings):
     """The will has been and gone by then, so only the notice can bring the news."""
-    monkeypatch.setattr(outbox, "MAX_BYTES", 10_000)
+    timings.max_buffer_bytes = 10_000
     registry = CollectorRegistry()
     with Proxy(amqp_url) as link, routed.connect(link.url, registry=registry) as bus:
         publisher = bus.publisher("groups")
@@ -229,8 +226,8 @@ def test_an_outbox_that_overflows(routed, amqp_url, monkeypatch):
     assert metric(registry, "publishes_total", kind="event") == 1003
 
 
-def test_an_event_and_then_a_notice_that_the_broker_refuses(scene, admin, monkeypatch):
-    monkeypatch.setattr(outbox, "NOTICE_RETRY", 0.05)
+def test_an_event_and_then_a_notice_that_the_broker_refuses(scene, admin, timings):
+    timings.notice_retry = 0.05
     watch = scene.watch()
     admin.declare_queue("full", arguments={"x-max-length": 0, "x-overflow": "reject-publish"})
     admin.bind("full", scene.exchange, "unwatched")
@@ -258,9 +255,9 @@ def test_asking_for_one(routed, admin, everything):
     assert len(routed.bound_ids(admin)) == (1 if everything else 4)
 
 
-def test_a_resync_waits_out_its_jitter_unless_asked_for(scene, monkeypatch):
+def test_a_resync_waits_out_its_jitter_unless_asked_for(scene, timings):
     watch = scene.watch(served=False)
-    monkeypatch.setattr(syncer, "JITTER", 1e9)
+    timings.resync_jitter = 1e9
     asked = len(scene.source.asked)
     scene.link.cut()
     wait_until(scene.resyncs)
@@ -334,15 +331,15 @@ def test_a_source_restored_from_a_backup_wins_over_higher_revisions(scene):
 def test_a_restart_that_crosses_a_refused_bind(scene):
     """The broker does not always answer our close of a channel that it is closing itself."""
     watch = scene.watch(served=False)
-    link, feed = watch._link, watch._inbox.feeds["groups"]
+    link, feed = watch._io, watch._event_queue.bindings_by_type["groups"]
 
     def cross():
         """On the I/O thread, so that our close and our answer to the broker's leave together."""
         connection = link.connection
         feed._channel.bind("no such queue", scene.exchange, "a")
         connection.flush()
-        while b"NOT_FOUND" not in b"".join(connection._input):
-            connection.poll(time.monotonic() + 1)
+        while b"NOT_FOUND" not in b"".join(connection.transport.input):
+            connection.transport.poll(time.monotonic() + 1)
         feed.on_notice(watch._route.rebind_key)
         connection.dispatch(time.monotonic())
 

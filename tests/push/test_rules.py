@@ -16,10 +16,11 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from pyamqprpc._push.cache import CHUNK, Cache
-from pyamqprpc._push.changes import Changes
 from pyamqprpc._push.events import EVERYTHING
 from pyamqprpc._push.resource import Value
+from pyamqprpc._push.watching.cache import CHUNK, Cache
+from pyamqprpc._push.watching.changes import Changes
+from pyamqprpc._timings import Timings
 
 IDS = "ab"
 KINDS = ["update", "update", "changed", "delete"]
@@ -37,7 +38,7 @@ class World(RuleBasedStateMachine):
         self.rollbacks = rollbacks
         self.now = 1.0
         self.changes = Changes()
-        self.cache = Cache(everything, self.changes.note)
+        self.cache = Cache(Timings(), everything, self.changes.note)
         self.history = {id: [None] for id in IDS}
         self.revisions = dict.fromkeys(IDS, 0)
         self.went_back = set()
@@ -260,7 +261,7 @@ def test_no_order_of_events_fetches_and_losses_leaves_the_cache_wrong(everything
 
 
 def test_an_update_dropped_as_old_is_not_forgotten_with_its_deleted_entry():
-    cache = Cache(True, lambda *_: None)
+    cache = Cache(Timings(), True, lambda *_: None)
     cache.event("a", None, 0)
     fill(cache, {"a": Value(9, "9")})
     cache.event("a", None, 10)
@@ -303,7 +304,7 @@ def fill(cache, source, now=0.0, bad=(), until=math.inf):
 
 
 def subscribed(source, on_change=lambda *_: None):
-    cache = Cache(False, on_change)
+    cache = Cache(Timings(), False, on_change)
     cache.subscribe(source, 0)
     return cache
 

@@ -20,7 +20,6 @@ from pyamqprpc import (
     Resource,
     rpc,
 )
-from pyamqprpc._push import cache, syncer
 from tests.kit import wait_until
 
 from .scene import settle
@@ -69,8 +68,8 @@ def test_a_reader_that_modifies_data_harms_nobody(scene):
     assert watch.get("a").data == {"rules": [22]}
 
 
-def test_subscribing_binds_then_fetches_and_then_fetches_once_more(routed, admin, monkeypatch):
-    monkeypatch.setattr(cache, "SECOND_FETCH_AFTER", 1)
+def test_subscribing_binds_then_fetches_and_then_fetches_once_more(routed, admin, timings):
+    timings.second_fetch_after = 1
     bound = []
 
     def fetch(ids):
@@ -85,8 +84,8 @@ def test_subscribing_binds_then_fetches_and_then_fetches_once_more(routed, admin
     assert watch.get("a") == routed.source.rows["a"]
 
 
-def test_get_and_synced_wait_for_the_first_fetch_only(scene, monkeypatch):
-    monkeypatch.setattr(cache, "SECOND_FETCH_AFTER", 1000)
+def test_get_and_synced_wait_for_the_first_fetch_only(scene, timings):
+    timings.second_fetch_after = 1000
     answer = threading.Event()
     scene.source.before_fetch = lambda ids: answer.wait(30)
     watch = scene.watch("", served=False)
@@ -268,8 +267,8 @@ def test_a_listing_that_never_advances_is_an_error(scene):
         watch.get("a", timeout=0)
 
 
-def test_a_fetch_that_hangs_is_replaced_and_its_late_answer_ignored(scene, monkeypatch):
-    monkeypatch.setattr(syncer, "MIN_PATIENCE", 0.2)
+def test_a_fetch_that_hangs_is_replaced_and_its_late_answer_ignored(scene, timings):
+    timings.fetch_timeout = 0.2
     release, hung = threading.Event(), []
 
     def fetch(ids):

@@ -100,13 +100,13 @@ def queue(admin, name):
 
 
 def inside(bus):
-    return bus._life.caller()
+    return bus._lifecycle.caller()
 
 
 def confirmed(bus):
     """Return once the bus has heard the broker confirm all that it has been given so far."""
     turned = threading.Event()
-    inside(bus).link.soon(turned.set)
+    inside(bus).io.soon(turned.set)
     assert turned.wait(WAIT)
     wait_until(lambda: set(states(bus)) == {"CONFIRMED"} and inside(bus).shared._witnessed)
 

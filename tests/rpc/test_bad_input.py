@@ -227,7 +227,7 @@ def test_malformed_requests_are_counted_and_dropped(serve, client, admin):
         assert discarded(desk.registry, "malformed") == len(bodies)
 
 
-def test_a_strange_request_that_can_be_answered_is(desk, admin):
+def test_a_strange_request_is_answered_if_it_has_a_reply_queue(desk, admin):
     peer = Peer(admin, "answers")
     echo = {"method": "echo", "args": {"value": 1}}
     for number, (verdict, request) in enumerate(

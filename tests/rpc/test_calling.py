@@ -20,7 +20,7 @@ from pyamqprpc import (
     current_request,
     rpc,
 )
-from pyamqprpc._rpc import caller
+from pyamqprpc._rpc.calling import caller
 from tests.kit import metric, wait_until
 
 from .kit import WAIT, Desk, Peer, confirmed, discarded, inside, results
@@ -263,9 +263,9 @@ def test_replies_after_a_timeout_or_a_cancel_are_counted_and_dropped(desk, clien
 
 
 def test_pending_calls_have_a_bound_and_give_their_room_back(
-    desk, client, amqp_bus, monkeypatch, background
+    desk, client, amqp_bus, timings, background
 ):
-    monkeypatch.setattr(caller, "MAX_PENDING_BYTES", 5 * caller.CALL_BYTES)
+    timings.max_pending_bytes = 5 * caller.CALL_BYTES
     held = [client.submit("hold", tag=n) for n in range(4)]
     held[0].add_done_callback(lambda _: None)
     with pytest.raises(pyamqprpc.SendTimeout):

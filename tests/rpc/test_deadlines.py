@@ -5,7 +5,6 @@ import time
 import pytest
 
 from pyamqprpc import CallTimeout, SendTimeout, Unavailable
-from pyamqprpc._rpc import caller
 from tests.kit import metric, wait_until
 
 from .kit import WAIT, Peer, discarded
@@ -80,7 +79,7 @@ def test_a_topic_with_no_queue_fails_at_once(client, amqp_registry, admin, has_e
 
 
 def test_after_its_own_reconnect_a_bus_waits_for_servers_to_come_back(
-    serve, client, amqp_link, amqp_registry, monkeypatch
+    serve, client, amqp_link, amqp_registry, timings
 ):
     amqp_link.cut()
     wait_until(lambda: metric(amqp_registry, "reconnects_total"))
@@ -89,7 +88,7 @@ def test_after_its_own_reconnect_a_bus_waits_for_servers_to_come_back(
         client.options(timeout=0.7).call("note", tag="late")
     serve()
     assert patient.result(WAIT) == "desk"
-    monkeypatch.setattr(caller, "GRACE", 0)
+    timings.reconnect_grace = 0
     with pytest.raises(Unavailable, match="no queue takes it"):
         client.options(server="gone").call("note", tag=1)
 

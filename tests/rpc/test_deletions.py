@@ -3,7 +3,6 @@
 import pytest
 
 from pyamqprpc import ConnectionLost
-from pyamqprpc._rpc import calls, intake
 from tests.kit import wait_until
 
 from .kit import WAIT, queue
@@ -14,7 +13,7 @@ def is_bound(admin, exchange, count=1):
 
 
 @pytest.mark.parametrize("name", ["desk", "desk.a", "desk_fanout_"])
-def test_a_servers_queue(serve, client, admin, name):
+def test_a_server_recovers_from_the_deletion_of_its_queue(serve, client, admin, name):
     desk = serve(server="a")
     running = client.submit("hold", tag="running")
     desk.wait_for("running")
@@ -29,8 +28,10 @@ def test_a_servers_queue(serve, client, admin, name):
 
 
 @pytest.mark.parametrize("reply_queue", ["shared", "per-call"])
-def test_the_reply_queue(desk, client, admin, monkeypatch, reply_queue):
-    monkeypatch.setattr(calls, "LAST_CHANCE", 0.1)
+def test_a_caller_recovers_from_the_deletion_of_its_reply_queue(
+    desk, client, admin, timings, reply_queue
+):
+    timings.lost_reply_wait = 0.1
     client = client.options(reply_queue=reply_queue)
     once = client.submit("hold", tag="once")
     desk.wait_for("once")
@@ -46,7 +47,9 @@ def test_the_reply_queue(desk, client, admin, monkeypatch, reply_queue):
 
 
 @pytest.mark.parametrize("remade", [False, True], ids=["deleted", "remade by hand"])
-def test_the_exchange(serve, client, amqp_connect, admin, remade):
+def test_calls_recover_from_the_deletion_of_the_exchange(
+    serve, client, amqp_connect, admin, remade
+):
     desk = serve(server="a")
     client.call("echo", value=1)
     sends = [client.call, client.cast, client.options(server="a").call]
@@ -60,7 +63,7 @@ def test_the_exchange(serve, client, amqp_connect, admin, remade):
 
 
 @pytest.mark.parametrize("remade", [False, True], ids=["deleted", "remade by hand"])
-def test_the_fanout_exchange(desk, client, admin, remade):
+def test_fanouts_recover_from_the_deletion_of_their_exchange(desk, client, admin, remade):
     everyone = client.options(fanout=True)
     everyone.cast("note", tag="before")
     admin.delete_exchange("desk_fanout")
@@ -77,14 +80,14 @@ def test_a_new_server_that_remakes_the_fanout_exchange_has_the_others_bind_again
     wait_until(lambda: is_bound(admin, "desk_fanout", 2))
 
 
-def test_a_binding_whose_loss_nobody_reports(serve, admin, monkeypatch):
-    monkeypatch.setattr(intake, "REBIND_EVERY", 0.2)
+def test_a_server_restores_a_binding_whose_loss_nobody_reports(serve, admin, timings):
+    timings.rebind_every = 0.2
     serve()
     admin.delete_exchange("pyamqprpc")
     wait_until(lambda: is_bound(admin, "pyamqprpc"))
 
 
-def test_the_parking_queue(serve, amqp_bus, admin):
+def test_a_deleted_parking_queue_is_declared_again(serve, amqp_bus, admin):
     serve(exchange="other").server.close()
     serve()
     for tag in range(2):

@@ -5,26 +5,25 @@ import time
 import pytest
 
 from pyamqprpc import ConnectionLost, ServerLost
-from pyamqprpc._rpc import calls
 from tests.kit import metric, wait_until
 
 from .kit import WAIT, confirmed, queue, results, states
 
 
 @pytest.fixture
-def little_patience(monkeypatch):
+def little_patience(timings):
     """For tests in which the reply to a doubtful call is not to come."""
-    monkeypatch.setattr(calls, "LAST_CHANCE", 0.1)
+    timings.lost_reply_wait = 0.1
 
 
 def test_confirmed_calls_survive_their_callers_reconnect(
-    desk, client, amqp_bus, amqp_link, admin, little_patience
+    desk, client, amqp_bus, amqp_link, admin, little_patience, timings
 ):
     futures = [client.submit("hold", tag=n) for n in range(3)]
     confirmed(amqp_bus)
     amqp_link.cut()
     assert client.options(idempotent=True).call("echo", value=1) == 1
-    time.sleep(3 * calls.LAST_CHANCE)
+    time.sleep(3 * timings.lost_reply_wait)
     with amqp_link.outage():
         desk.gate.set()
         wait_until(lambda: queue(admin, "reply_")["messages_ready"] >= 4)
@@ -53,16 +52,16 @@ def test_an_unconfirmed_request_is_sent_again_only_if_idempotent(
 
 
 def test_an_unconfirmed_call_still_gets_a_reply_that_came_during_the_outage(
-    desk, client, amqp_link, monkeypatch
+    desk, client, amqp_link, timings
 ):
-    monkeypatch.setattr(calls, "LAST_CHANCE", 0.5)
+    timings.lost_reply_wait = 0.5
     client.call("echo", value=1)
     amqp_link.silence(to_broker=False)
     future = client.submit("note", tag=1)
     desk.wait_for(1)
     with amqp_link.outage():
-        time.sleep(2 * calls.LAST_CHANCE)
-        monkeypatch.setattr(calls, "LAST_CHANCE", WAIT)
+        time.sleep(2 * timings.lost_reply_wait)
+        timings.lost_reply_wait = WAIT
     assert future.result(WAIT) == "desk"
 
 

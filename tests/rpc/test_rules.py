@@ -14,21 +14,22 @@ from pyamqprpc import (
     RemoteError,
     SendTimeout,
 )
-from pyamqprpc._amqp.message import Fate
+from pyamqprpc._amqp.message import PublishOutcome
 from pyamqprpc._rpc import wire
-from pyamqprpc._rpc.calls import LAST_CHANCE, RETRY_AFTER, Call, PendingCalls
+from pyamqprpc._rpc.calling.calls import Call, PendingCalls
+from pyamqprpc._timings import Timings
 
 # What the broker says of a copy, and whether a queue has in truth taken it.
-FATES = [
-    (Fate.CONFIRMED, True),
-    (Fate.UNKNOWN, True),
-    (Fate.UNKNOWN, False),
-    (Fate.RETURNED, False),
-    (Fate.NACKED, True),
-    (Fate.NACKED, False),
-    (Fate.DROPPED, False),
-    (Fate.TOO_LARGE, False),
-    (Fate.FORBIDDEN, False),
+OUTCOMES = [
+    (PublishOutcome.CONFIRMED, True),
+    (PublishOutcome.UNKNOWN, True),
+    (PublishOutcome.UNKNOWN, False),
+    (PublishOutcome.RETURNED, False),
+    (PublishOutcome.NACKED, True),
+    (PublishOutcome.NACKED, False),
+    (PublishOutcome.DROPPED, False),
+    (PublishOutcome.TOO_LARGE, False),
+    (PublishOutcome.FORBIDDEN, False),
 ]
 REFUSAL = {"failure": wire.verdict(NoSuchMethod("no")), "ending": True}
 FAILURE = {"failure": wire.failure(NoSuchMethod("raised by the method")), "ending": True}
@@ -37,8 +38,8 @@ FAILURE = {"failure": wire.failure(NoSuchMethod("raised by the method")), "endin
 class Known(Call):
     """A call, with what only the model knows of it."""
 
-    queued = False  # in the lane
-    fate = None  # of the written copy, yet to be heard
+    queued = False  # for writing
+    published = None  # of the written copy, yet to be heard
     asking = False  # whether a queue is to be expected
     arrived = taken = ran = 0  # copies
     endings = 0
@@ -53,11 +54,11 @@ class World(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.now = 0.0
-        self.pending = PendingCalls(self)
+        self.pending = PendingCalls(self, Timings())
         self.calls = []
 
     def send(self, call):
-        assert not call.queued and not call.fate and not call.endings
+        assert not call.queued and not call.published and not call.endings
         assert call.idempotent or not call.arrived, "it could run twice"
         call.queued, call.heard_at = True, math.inf
 
@@ -67,7 +68,7 @@ class World(RuleBasedStateMachine):
     def end(self, call, outcome, error):
         call.endings += 1
         call.outcome, call.error = outcome, error
-        call.queued, call.fate = False, None
+        call.queued, call.published = False, None
         if isinstance(error, SendTimeout):
             assert self.now >= call.deadline
         if isinstance(error, CallTimeout):
@@ -87,25 +88,25 @@ class World(RuleBasedStateMachine):
             self.pending.add(call)
 
     @precondition(lambda self: any(call.queued for call in self.calls))
-    @rule(data=st.data(), fate=st.sampled_from(FATES))
-    def write(self, data, fate):
+    @rule(data=st.data(), published=st.sampled_from(OUTCOMES))
+    def write(self, data, published):
         call = self.pick(data, lambda call: call.queued)
-        call.queued, call.fate, call.heard_at = False, fate[0], self.now
-        call.arrived += fate[1]
+        call.queued, call.published, call.heard_at = False, published[0], self.now
+        call.arrived += published[1]
         self.pending.written(call, self.now)
 
-    @precondition(lambda self: any(call.fate for call in self.calls))
+    @precondition(lambda self: any(call.published for call in self.calls))
     @rule(data=st.data(), wait=st.booleans())
     def hear_from_the_broker(self, data, wait):
-        call = self.pick(data, lambda call: call.fate)
-        fate, call.fate = call.fate, None
-        call.troubled |= fate in (Fate.UNKNOWN, Fate.NACKED)
-        call.doubted |= fate is Fate.UNKNOWN
-        self.pending.settled(call, fate, "why", self.now)
-        if fate is Fate.CONFIRMED and call.is_cast:
+        call = self.pick(data, lambda call: call.published)
+        published, call.published = call.published, None
+        call.troubled |= published in (PublishOutcome.UNKNOWN, PublishOutcome.NACKED)
+        call.doubted |= published is PublishOutcome.UNKNOWN
+        self.pending.settled(call, published, "why", self.now)
+        if published is PublishOutcome.CONFIRMED and call.is_cast:
             assert call.outcome == "ok"
         if wait:
-            self.pass_time(RETRY_AFTER)
+            self.pass_time(Timings.resend_after)
 
     @precondition(lambda self: any(call.asking for call in self.calls))
     @rule(data=st.data(), retry=st.booleans())
@@ -140,11 +141,11 @@ class World(RuleBasedStateMachine):
         for call in [call for call in self.calls if not call.is_cast and not call.endings]:
             if lost and call.heard_at < math.inf and not call.unroutable:
                 call.troubled = call.doubted = True
-                call.fate = None
+                call.published = None
                 self.pending.replies_lost(call)
             self.pending.listening(call, self.now)
             if call.doubted and not call.idempotent:
-                call.lost_by = min(call.lost_by, self.now + LAST_CHANCE)
+                call.lost_by = min(call.lost_by, self.now + Timings.lost_reply_wait)
 
     @rule(seconds=st.sampled_from([0.25, 0.25, 0.25, 2]))
     def pass_time(self, seconds):
@@ -162,7 +163,7 @@ class World(RuleBasedStateMachine):
         for call in self.calls:
             assert call.endings == (call.id not in self.pending.calls)
             limit = min(call.deadline, call.lost_by)
-            if call.fate or call.state.name == "CONFIRMED":
+            if call.published or call.state.name == "CONFIRMED":
                 limit = min(limit, call.heard_at + call.monitor)
             assert call.endings or self.now < limit
 

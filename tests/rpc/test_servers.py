@@ -9,7 +9,7 @@ import pika
 import pytest
 
 from pyamqprpc import ServerLost, rpc
-from pyamqprpc._rpc import handoff, job, service
+from pyamqprpc._rpc.serving import job, policy
 from tests.kit import metric, wait_until
 
 from .kit import WAIT, confirmed, discarded, payload, queue, results
@@ -112,8 +112,8 @@ def test_a_rolling_restart_fails_no_call_and_repeats_nothing(
     assert Counter(tag for desk in desks for tag in desk.started) == Counter(sent)
 
 
-def test_a_busy_server_leaves_requests_in_the_queue(serve, client, amqp_bus, admin, monkeypatch):
-    monkeypatch.setattr(service, "STUCK", 600)
+def test_a_busy_server_leaves_requests_in_the_queue(serve, client, amqp_bus, admin, timings):
+    timings.give_back_after = 600
     busy = serve("busy", workers=2)
     held = [client.submit("hold", tag=n) for n in range(2)]
     busy.wait_for(0, 1)
@@ -143,13 +143,13 @@ def test_always_busy_servers_do_not_pass_a_request_round_for_ever(serve, client,
     for tag in range(2):
         client.options(server="a").cast("hold", tag=tag)
     desk.wait_for(0, 1)
-    for returns in (handoff.MAX_RETURNS, handoff.MAX_RETURNS - 1):
+    for returns in (policy.MAX_RETURNS, policy.MAX_RETURNS - 1):
         cast = {"method": "note", "args": {"tag": 10 + returns}}
         admin.publish("", "desk", cast, headers={job.RETURNS: returns})
     given_back = wait_until(lambda: admin.get("desk"))
-    assert given_back.properties.headers[job.RETURNS] == handoff.MAX_RETURNS
+    assert given_back.properties.headers[job.RETURNS] == policy.MAX_RETURNS
     desk.gate.set()
-    desk.wait_for(0, 1, 10 + handoff.MAX_RETURNS)
+    desk.wait_for(0, 1, 10 + policy.MAX_RETURNS)
 
 
 def test_a_caller_that_dies_with_100_calls_open_holds_up_nobody(desk, client, spawn, admin):
@@ -216,13 +216,13 @@ def test_a_request_that_crashes_each_server_is_stopped_and_bystanders_run(
     lines = Counter(iter(servers.readline, "done last"))
     assert lines["done before"] and lines["done behind"]
     assert lines["crash once"] <= 1
-    assert 3 <= lines["crash cast"] <= handoff.MAX_ATTEMPTS >= lines["crash again"] >= 3
+    assert 3 <= lines["crash cast"] <= policy.MAX_ATTEMPTS >= lines["crash again"] >= 3
     assert (admin.depth("desk"), admin.depth("desk_parked")) == (0, 0)
 
 
-def test_a_backlog_that_is_flagged_as_a_whole_is_not_paced(serve, admin, monkeypatch):
+def test_a_backlog_that_is_flagged_as_a_whole_is_not_paced(serve, admin, timings):
     """As after two crashes of the broker. At one suspect a tick, this would take 50 s."""
-    monkeypatch.setattr(handoff, "PACE", 0.025)
+    timings.suspect_gap = 0.025
     serve().bus.close()
     tags = list(range(2000))
     with admin.channel() as channel:
@@ -235,12 +235,12 @@ def test_a_backlog_that_is_flagged_as_a_whole_is_not_paced(serve, admin, monkeyp
     serve().wait_for(*tags)
 
 
-def test_a_cast_does_not_wait_its_turn_until_a_quorum_queue_drops_it(serve, admin):
+def test_a_suspect_cast_skips_pacing_before_a_quorum_queue_would_drop_it(serve, admin):
     serve(bus={"queues": "quorum"}).bus.close()
     for tag in ("waited long", "has its turn"):
         cast = {"method": "hold", "args": {"tag": tag}, "_unique_id": tag}
         admin.publish("", "desk", cast, headers={job.ATTEMPTS: 1})
-        for _ in range(handoff.MAX_DELIVERIES if tag == "waited long" else 0):
+        for _ in range(policy.MAX_DELIVERIES if tag == "waited long" else 0):
             with admin.channel() as channel:  # as a server that crashes
                 wait_until(lambda: channel.basic_get("desk")[0])
     wait_until(lambda: admin.depth("desk") == 2)

@@ -5,7 +5,7 @@ import pytest
 from . import calls
 
 
-def test_a_short_soak(own_broker, admin):
+def test_a_short_calls_soak_finds_no_violation(own_broker, admin):
     assert calls.soak(admin, 20, seed=1, restarts=False) == []
 
 
@@ -22,7 +22,7 @@ def test_a_short_soak(own_broker, admin):
         ({"kind": "cast", "answer": None}, 0, "cast was lost"),
     ],
 )
-def test_the_judge(change, runs, problem):
+def test_the_calls_soak_recognises_each_kind_of_violation(change, runs, problem):
     call = {"id": "a", "kind": "once", "size": 0, "outcome": "ok", "answer": "a:0", "late": -1}
     assert calls.judge([call, {"ran": "a"}], parked=set()) == []
     assert problem in calls.judge([call | change, *[{"ran": "a"}] * runs], parked=set())[0]

@@ -145,7 +145,7 @@ class Agent:
 
     def differences(self, source):
         if not self.watch.synced:
-            syncer, link = self.watch._syncer, self.watch._link
+            syncer, link = self.watch._syncer, self.watch._io
             state = {
                 "connected": link.connection is not None,
                 "blocked": link.blocked,

@@ -1,0 +1,14 @@
+"""The modules that measure. Each has three things:
+
+* ``SECTIONS``, a list of functions that take a ``Rig``.
+* ``TABLES``, which gives each table its section, and a heading, figure and format for each column.
+  A table has a row for every case and peer that has all those figures.
+* ``targets(series)``, which yields a name, each round's value, the bound that it must reach, and
+  the aim.
+"""
+
+from . import push, resync, rpc
+
+MODULES = [rpc, push, resync]
+SECTIONS = {section.__name__: section for module in MODULES for section in module.SECTIONS}
+TABLES = {name: table for module in MODULES for name, table in module.TABLES.items()}

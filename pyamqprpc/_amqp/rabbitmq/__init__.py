@@ -1,0 +1,87 @@
+"""The dialect: all that is particular to RabbitMQ and not part of AMQP 0-9-1.
+
+This module has its error texts, arguments and headers, and does no I/O. ``shielded_cancel`` has
+the one procedure that it needs.
+"""
+
+import re
+from collections.abc import Mapping
+
+Arguments = dict[str, object]
+
+DELIVERY_COUNT = "x-delivery-count"  # the header in which a quorum queue counts its deliveries
+MORE_KEYS = "CC"  # the header that gives a message further routing keys
+
+
+# Error texts. The reply codes alone do not tell these cases apart.
+
+
+def refuses_login(text: str) -> bool:
+    """Whether the credentials or the vhost were refused. A limit on connections may pass."""
+    return bool(re.search(r"ACCESS_REFUSED|NOT_ALLOWED - (?!.*limit \(\d+\) is reached)", text))
+
+
+def forbids_transient_queues(text: str) -> bool:
+    return "transient_nonexcl_queues" in text
+
+
+def differs_in_durability(text: str) -> bool:
+    """Whether a declare failed because the existing queue or exchange has the other durability."""
+    return "inequivalent arg 'durable'" in text
+
+
+def lacks_exchange(text: str) -> bool:
+    """Whether a publishing channel was closed because its exchange is gone."""
+    return "NOT_FOUND" in text
+
+
+def refused_size(text: str) -> int | None:
+    """The size of the message that was over the broker's limit, if that closed the channel."""
+    match = re.search(r"message size (\d+) is larger", text)
+    return int(match[1]) if match else None
+
+
+# Arguments of queues and consumers.
+
+
+def queue_type(*, quorum: bool) -> Arguments:
+    """A queue that states no type gets the vhost's default, which may be either."""
+    return {"x-queue-type": "quorum" if quorum else "classic"}
+
+
+def is_quorum(arguments: Mapping[str, object]) -> bool:
+    return arguments.get("x-queue-type") == "quorum"
+
+
+def quorum_limits(deliveries: int, messages_in_memory: int, bytes_in_memory: int) -> Arguments:
+    """A limit of 0 is left out."""
+    limits = {
+        "x-delivery-limit": deliveries,
+        "x-max-in-memory-length": messages_in_memory,
+        "x-max-in-memory-bytes": bytes_in_memory,
+    }
+    return {name: limit for name, limit in limits.items() if limit}
+
+
+def mirrored() -> Arguments:
+    return {"x-ha-policy": "all"}
+
+
+def expires(seconds: float) -> Arguments:
+    """The broker deletes the queue once it has been unused for this long."""
+    return {"x-expires": round(seconds * 1000)}
+
+
+def message_ttl(seconds: float) -> Arguments:
+    return {"x-message-ttl": round(seconds * 1000)}
+
+
+def dead_letter(exchange: str, key: str | None = None) -> Arguments:
+    """Where the queue's expired messages go. With no key, each keeps its own."""
+    arguments: Arguments = {"x-dead-letter-exchange": exchange}
+    return arguments if key is None else arguments | {"x-dead-letter-routing-key": key}
+
+
+def consumer_priority(priority: int) -> Arguments:
+    """A queue delivers to a lower priority only while the higher ones have no room."""
+    return {"x-priority": priority} if priority else {}

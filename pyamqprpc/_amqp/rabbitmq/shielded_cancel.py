@@ -1,0 +1,80 @@
+"""Cancelling a consumer of a quorum queue without marking any message as redelivered.
+
+A quorum queue takes back what it handed out while the cancel was on its way, and flags that as it
+would after a crash, so the next server would have to answer ``ServerLost``. The queue hands nothing
+to a consumer whose prefetch is full, or while one of a higher priority has room. So a second
+consumer, the shield, outranks the first while that is cancelled. Harmless messages then fill the
+shield's prefetch, after which it can be cancelled too.
+
+The I/O thread runs all of this.
+"""
+
+from collections.abc import Callable
+
+from pyamqprpc._amqp import rabbitmq
+from pyamqprpc._amqp.channel import Channel, Delivery
+from pyamqprpc._amqp.connection import Connection
+from pyamqprpc._amqp.entities import Queue, Refused
+from pyamqprpc._amqp.io_thread import IOThread
+from pyamqprpc._amqp.message import Message
+from pyamqprpc._amqp.tasks import Promise
+
+TOP_PRIORITY = 2**30
+SHIELD_PREFETCH = 64  # room for what arrives while the consumer is being cancelled
+FILL_ROUNDS, FILL_WAIT = 4, 0.5
+
+
+async def is_needed(connection: Connection, queue: Queue) -> bool:
+    """Whether it may be a quorum queue. An existing queue may differ from the one described."""
+    if rabbitmq.is_quorum(queue.arguments):
+        return True
+    try:
+        if queue.durable:
+            await connection.declare(queue)
+    except Refused as refusal:
+        return not rabbitmq.differs_in_durability(str(refusal))  # quorum queues are all durable
+    return False
+
+
+async def cancel(
+    io: IOThread,
+    channel: Channel,
+    queue: Queue,
+    tag: str,
+    deliver: Callable[[Delivery], None],
+    filler: bytes,
+) -> None:
+    """Cancel the consumer ``tag``. Ack nothing meanwhile, since an ack makes room in a prefetch.
+
+    ``deliver`` gets what the shield receives, which includes the ``filler`` messages.
+    """
+    tags, room = [tag], 0
+    filled: Promise[None] = Promise()
+
+    def catch(delivery: Delivery) -> None:
+        nonlocal room
+        room -= 1
+        deliver(delivery)
+        if not room:
+            filled.resolve(None)
+
+    # Start with a shield for one message. If the queue still has messages waiting after that,
+    # every consumer is full, and the larger shield is not needed.
+    for size in (1, SHIELD_PREFETCH):
+        room += size
+        channel.set_prefetch(size)
+        tag, started = channel.consume(queue.name, catch, priority=TOP_PRIORITY + size)
+        tags.append(tag)
+        await started
+        if (await channel.declare_queue(queue, passive=True)).message_count:
+            break
+    await channel.cancel(tags[0])
+    for _ in range(FILL_ROUNDS):
+        if not room or channel.error or io.blocked:
+            break
+        filled = Promise()
+        for _ in range(room):
+            io.default_exchange.put(Message(queue.name.encode(), filler))
+        await io.clock.wait(filled, FILL_WAIT)
+    for tag in tags[1:]:
+        await channel.cancel(tag)

@@ -1,0 +1,68 @@
+"""The commands ``call``, ``cast`` and ``ping``."""
+
+import argparse
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from pyamqprpc import _checks
+from pyamqprpc._errors import NoSuchMethod, UnsupportedVersion
+from pyamqprpc._rpc.calling.client import Client
+from pyamqprpc._rpc.wire import PING
+
+from .common import CLOSE_TIMEOUT, AddCommand, keywords, open_bus, print_json
+
+CONNECT_TIMEOUT = 10  # at most, for a command that sends one request
+
+
+def add_commands(command: AddCommand) -> None:
+    call = command("call", _call, "call a method and print its result")
+    cast = command("cast", _cast, "send a request, and wait only for the broker to confirm it")
+    ping = command("ping", _ping, "check that a server of the topic answers")
+    for add, timeout in ((call, 60), (cast, 60), (ping, 5)):
+        add("topic", metavar="TOPIC")
+        add("--server", help="reach only the server of this name")
+        add("--timeout", type=float, default=timeout, help="in seconds (default: %(default)s)")
+    for add in (call, cast):
+        add("method", metavar="METHOD")
+        add("words", metavar="name=value", nargs="*", default=[], help="JSON, or else text")
+        add("--version", help="the least version of the endpoint, such as 1.2")
+        add("--namespace", help="the endpoint's namespace")
+        add("--fanout", action="store_true", help="reach every connected server (cast only)")
+
+
+def _call(args: argparse.Namespace) -> None:
+    arguments = keywords(args.words)
+    with _client(args, version=args.version, namespace=args.namespace) as client:
+        result = client.call(args.method, **arguments)
+    print_json(result)
+
+
+def _cast(args: argparse.Namespace) -> None:
+    arguments = keywords(args.words)
+    with _client(args, version=args.version, namespace=args.namespace) as client:
+        client.cast(args.method, **arguments)
+
+
+def _ping(args: argparse.Namespace) -> None:
+    with _client(args) as client:
+        began = time.monotonic()
+        with contextlib.suppress(NoSuchMethod, UnsupportedVersion):  # oslo's way to be alive
+            client.call(PING)
+        seconds = round(time.monotonic() - began, 4)
+    print_json({"topic": args.topic, "server": args.server, "seconds": seconds})
+
+
+@contextlib.contextmanager
+def _client(args: argparse.Namespace, **options: Any) -> Iterator[Client]:
+    """One timeout covers connecting and the request."""
+    deadline = time.monotonic() + _checks.seconds("--timeout", args.timeout)
+    bus = open_bus(args, connect_timeout=min(args.timeout, CONNECT_TIMEOUT))
+    try:
+        left = max(round(deadline - time.monotonic(), 1), 0.1)
+        yield bus.client(
+            args.topic, server=args.server, fanout=args.fanout, timeout=left, **options
+        )
+    finally:
+        bus.close(CLOSE_TIMEOUT)

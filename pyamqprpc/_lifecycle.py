@@ -1,0 +1,202 @@
+"""The lifecycle of a bus: its start in each process, its parts, and who closes it."""
+
+import contextlib
+import multiprocessing.util
+import os
+import threading
+from collections.abc import Iterator
+from queue import Empty, SimpleQueue
+from typing import TypeVar
+
+from . import _checks, _signals, _threads
+from ._amqp.io_thread import IOThread
+from ._errors import Closed
+from ._metrics import Metrics
+from ._push.publishing.publisher import Publisher
+from ._push.watching.event_queue import EventQueue
+from ._rpc.calling.caller import Caller
+from ._rpc.serving.server import Server
+from ._settings import Settings
+from ._shutdown import Part, Shutdown
+
+EXIT_TIMEOUT = 30  # for a bus that is still open when the process exits
+HANDLER_WAIT = (
+    1.0  # how long `close` waits in a signal handler that has interrupted a lock's holder
+)
+
+P = TypeVar("P", bound=Part)
+
+
+class Lifecycle:
+    """Any thread may use it. ``_lock`` guards ``_state``, ``_caller`` and ``_parts``."""
+
+    event_queue: EventQueue  # made together with the I/O thread
+
+    def __init__(self, settings: Settings, metrics: Metrics) -> None:
+        self._settings = settings
+        self._metrics = metrics
+        self._state = "open"  # then "draining", while methods may still call and publish; "closed"
+        self._parts: dict[Part, None] = {}
+        self._reset()
+        _open_buses.add(self)
+
+    def _reset(self) -> None:
+        self._lock = threading.RLock()  # a signal handler may close the bus
+        self._caller: Caller | None = None
+        self._closer: threading.Thread | None = None  # the thread that is closing the bus
+        self._signalled = False
+        self._waiters: set[SimpleQueue[None]] = set()
+        self._done = threading.Event()
+
+    def _on_fork(self) -> None:
+        """In the child, keep only the publishers, which can start again on a new connection."""
+        self._reset()
+        publishers = [part for part in self._parts if isinstance(part, Publisher)]
+        self._parts = dict.fromkeys(publishers)
+        for publisher in publishers:
+            publisher._reset()
+        if self._state != "open":  # the thread that was closing it does not exist in the child
+            self._finished()
+
+    @property
+    def connected(self) -> bool:
+        return self._caller is not None and self._caller.io.connection is not None
+
+    def require(self, *states: str) -> None:
+        if self._state not in states:
+            raise Closed(f"the bus on {self._settings.brokers} is closed")
+
+    def caller(self, must_connect: bool = False) -> Caller:
+        """This process's caller, and through it its I/O thread, which is started if need be."""
+        if self._caller is None:
+            with self._lock:
+                if self._caller is None:
+                    self.require("open")
+                    io = IOThread(self._settings, self._metrics, must_connect=must_connect)
+                    self.event_queue = EventQueue(io)
+                    # Unlike atexit, this also runs when a multiprocessing child exits.
+                    self._at_exit = multiprocessing.util.Finalize(
+                        None, self.close, (EXIT_TIMEOUT, False, True), exitpriority=20
+                    )
+                    self._caller = Caller(io)
+        return self._caller
+
+    @contextlib.contextmanager
+    def adding(self) -> Iterator[IOThread]:
+        """Make a part and ``add`` it within this block, so that no close can miss it."""
+        with self._lock:
+            self.require("open")
+            yield self.caller().io
+
+    def add(self, part: P) -> P:
+        self._parts[part] = None
+        return part
+
+    @contextlib.contextmanager
+    def starting(self, part: Part) -> Iterator[None]:
+        """Close the part again if the block fails."""
+        try:
+            yield
+        except BaseException as error:
+            part.close(timeout=2)
+            if isinstance(error, Exception):
+                self.require("open")  # a close that came meanwhile is the true cause
+            raise
+
+    def wait(self) -> None:
+        wake: SimpleQueue[None] = SimpleQueue()  # unlike an Event, safe in a signal handler
+
+        def on_signal() -> None:
+            self._signalled = True
+            wake.put(None)
+
+        self._waiters.add(wake)
+        try:
+            with _signals.catching(on_signal):
+                while not self._done.is_set():
+                    # The kernel may hand a signal to another thread, which would not wake this one.
+                    with contextlib.suppress(Empty):
+                        return wake.get(timeout=0.1)
+        finally:
+            self._waiters.discard(wake)
+
+    def close(self, timeout: float, clean: bool, exiting: bool = False) -> None:
+        """The first call closes the bus, and later ones wait for that."""
+        _checks.seconds("timeout", timeout, zero=True)
+        in_handler = self._holds_a_lock()
+        with self._lock:
+            is_first, caller, parts = self._state == "open", self._caller, list(self._parts)
+            if is_first:
+                self._state = "draining"
+        if is_first and caller is None:
+            self._finished()
+        elif is_first and caller:
+            shutdown = Shutdown(caller.io, timeout, clean=clean, exiting=exiting or self._signalled)
+            if in_handler or _is_in_a_method(parts):  # the shutdown would wait for this thread
+                _threads.new("close", self._close, shutdown, parts, caller, daemon=False).start()
+            else:
+                self._close(shutdown, parts, caller)
+        # The closer may be waiting for one of our own threads, so those do not wait for it.
+        if not _threads.is_ours() and self._closer is not threading.current_thread():
+            self._done.wait(min(timeout, HANDLER_WAIT) if in_handler else timeout)
+
+    def close_part(self, part: Part, timeout: float, clean: bool = True) -> None:
+        """Close one server, watch or publisher, the last together with its server of fetches."""
+        _checks.seconds("timeout", timeout, zero=True)
+        parts: list[Part] = [part]
+        if isinstance(part, Publisher) and part._server:
+            parts.append(part._server)
+
+        def close(shutdown: Shutdown) -> None:
+            shutdown.close_parts(parts)
+            with self._lock:
+                for each in parts:
+                    self._parts.pop(each, None)
+
+        if self._caller is None:  # a forked child that has not used the bus has only publishers
+            assert isinstance(part, Publisher)
+            part._stop()
+            return
+        shutdown = Shutdown(self._caller.io, timeout, clean=clean)
+        if _is_in_a_method(parts):
+            _threads.new("close", close, shutdown, daemon=False).start()
+        else:
+            close(shutdown)
+
+    def _close(self, shutdown: Shutdown, parts: list[Part], caller: Caller) -> None:
+        self._closer = threading.current_thread()
+        try:
+            shutdown.close_bus(parts, caller)
+        finally:
+            self._at_exit.cancel()
+            self._finished()
+        shutdown.wait_for_callbacks(caller)
+
+    def _holds_a_lock(self) -> bool:
+        """Whether this thread holds a lock that closing needs, as it can under a signal handler."""
+        locks = [self._lock, *([self._caller.lock] if self._caller else [])]
+        locks += [part._lock for part in self._parts.copy() if not isinstance(part, Server)]
+        return any(map(_threads.holds, locks))
+
+    def _finished(self) -> None:
+        self._state = "closed"
+        self._parts = {}
+        _open_buses.discard(self)
+        self._done.set()
+        for wake in self._waiters.copy():
+            wake.put(None)
+
+
+def _is_in_a_method(parts: list[Part]) -> bool:
+    return any(isinstance(part, Server) and part._service.pool.is_current for part in parts)
+
+
+_open_buses: set[Lifecycle] = set()
+
+
+def _after_fork() -> None:
+    for lifecycle in _open_buses.copy():
+        lifecycle._on_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)

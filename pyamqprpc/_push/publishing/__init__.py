@@ -1,0 +1,1 @@
+"""The publishing side: events, and telling watchers when some may be lost."""

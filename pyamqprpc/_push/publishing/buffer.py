@@ -1,0 +1,157 @@
+"""A publisher's events, from ``update`` until the broker has confirmed them."""
+
+import logging
+import threading
+from collections import OrderedDict
+
+from pyamqprpc._amqp.confirms import ConfirmedPublisher
+from pyamqprpc._amqp.connection import Connection
+from pyamqprpc._amqp.io_thread import IOThread
+from pyamqprpc._amqp.message import INTERRUPTED, Message, PublishOutcome
+from pyamqprpc._amqp.tasks import Timer
+from pyamqprpc._push import exchange
+from pyamqprpc._push.events import Route
+
+from .last_will import RESYNC, LastWill
+from .probe import WholeTypeProbe
+
+_log = logging.getLogger(__name__)
+
+EVENT_BYTES = 400  # what a waiting event costs besides its body
+
+
+class EventBuffer:
+    """Sends each event until it is confirmed, or else a notice to resync in its place.
+
+    Events are numbered, so a flush waits only for those before it. Only the I/O thread uses it.
+    """
+
+    def __init__(self, io: IOThread, route: Route) -> None:
+        self.io = io
+        self.closed = threading.Event()
+        self._route = route
+        self._publisher = ConfirmedPublisher(io, route.exchange.name, self._prepare)
+        self._probe = WholeTypeProbe(io, route, self._publisher)
+        self.last_will = LastWill(io, route, self._publisher, self._wake_flushers)
+        self._count = 0
+        self._events: OrderedDict[_Event, None] = OrderedDict()  # unconfirmed, oldest first
+        self._bytes = 0
+        self._owed: int | None = None  # the first event given up since the last notice was sent
+        self._noticing: int | None = None  # the same for the notice that is on its way
+        self._flushers: dict[threading.Event, tuple[int, bool]] = {}
+        self._retry = Timer(io.clock, self._send_notice)
+        self._published = io.metrics.published
+
+    def add(self, key: bytes, body: bytes) -> None:
+        if self._bytes > self.io.timings.max_buffer_bytes:
+            self._overflow()
+        self._count += 1
+        event = _Event(self, self._count, key, body)
+        self._events[event] = None
+        self._bytes += len(body) + EVENT_BYTES
+        self._publisher.put(event)
+        self.last_will.renew_soon()
+
+    def flush(self, done: threading.Event, armed: bool = True) -> None:
+        """Waiting for the will to be ``armed`` makes sure that a crash afterwards is noticed."""
+        self._flushers[done] = (self._count, armed)
+        self._wake_flushers()
+
+    def abandon_flush(self, done: threading.Event) -> None:
+        self._flushers.pop(done, None)
+
+    def close(self, clean: bool) -> None:
+        if self._events:
+            _log.warning(
+                "%s: closed with %d events unconfirmed", self._route.type, len(self._events)
+            )
+            self._published["event", "unknown"].inc(len(self._events))
+        self._events.clear()
+        self._publisher.close()
+        self._probe.close()
+        self._retry.cancel()
+        if self.io.connection and not self.io.blocked:
+            self.io.finish(
+                lambda connection: self.last_will.dispose(connection, clean), self.closed
+            )
+        else:
+            self.last_will.supervisor.stop()
+            self.closed.set()
+
+    async def _prepare(self, connection: Connection) -> None:
+        if await exchange.for_publishing(self.io, connection, self._route):
+            await self.last_will.bind()
+
+    def _overflow(self) -> None:
+        unsent = [event for event in self._events if self._publisher.withdraw(event)]
+        if unsent and self._noticing is None:
+            _log.warning("%s: the outbox is full, so watchers will resync", self._route.type)
+        for event in unsent:
+            self._give_up(event, "not_sent")
+
+    def _settled(self, event: "_Event", outcome: PublishOutcome, reason: str) -> None:
+        if outcome is PublishOutcome.CONFIRMED:
+            self._remove(event, "confirmed")
+            if self._flushers:
+                self._wake_flushers()
+        elif outcome in INTERRUPTED:
+            self._publisher.put(event)
+        else:
+            if self._noticing is None:
+                _log.warning(
+                    "%s: the broker refused an event (%s), so watchers will resync",
+                    self._route.type,
+                    reason or "a watcher's queue is full or has failed",
+                )
+            self._give_up(event, "refused")
+
+    def _remove(self, event: "_Event", outcome: str) -> None:
+        del self._events[event]
+        self._bytes -= len(event.body) + EVENT_BYTES
+        self._published["event", outcome].inc()
+
+    def _give_up(self, event: "_Event", outcome: str) -> None:
+        self._remove(event, outcome)
+        self._owed = min(event.number, self._owed or event.number)
+        self._retry.set(0)
+
+    def _send_notice(self) -> None:
+        if self._owed and self._noticing is None:
+            self._noticing, self._owed = self._owed, None
+            notice = self.io.send_notice(self._route.resync_key, RESYNC)
+            notice.waiters.append(lambda: self._on_noticed(notice.value[0]))
+
+    def _on_noticed(self, outcome: PublishOutcome) -> None:
+        assert self._noticing
+        refused = outcome in (PublishOutcome.FORBIDDEN, PublishOutcome.NACKED)
+        if refused:
+            self._owed = min(self._noticing, self._owed or self._noticing)
+        self._noticing = None
+        self._retry.set_in(self.io.timings.notice_retry if refused else 0)
+        self._wake_flushers()
+
+    def _wake_flushers(self) -> None:
+        arming = self.io.connection is not None and not self.last_will.armed
+        first = next(iter(self._events), None)
+        waiting = (first.number if first else None, self._owed, self._noticing)
+        oldest = min(filter(None, waiting), default=self._count + 1)
+        for done, (last, armed) in list(self._flushers.items()):
+            if last < oldest and not (armed and arming):
+                del self._flushers[done]
+                done.set()
+
+
+class _Event(Message):
+    __slots__ = ("buffer", "number")
+
+    def __init__(self, buffer: EventBuffer, number: int, key: bytes, body: bytes) -> None:
+        super().__init__(key, body)
+        self.buffer = buffer
+        self.number = number
+
+    def writing(self, now: float) -> bool:
+        self.headers = self.buffer._probe.headers(now)
+        return True
+
+    def settled(self, outcome: PublishOutcome, reason: str) -> None:
+        self.buffer._settled(self, outcome, reason)

@@ -1,0 +1,132 @@
+"""A publisher's last will, which makes its watchers resync if it dies."""
+
+import math
+import time
+import uuid
+from collections.abc import Callable
+
+from pyamqprpc._amqp import rabbitmq
+from pyamqprpc._amqp.channel import Channel, Delivery
+from pyamqprpc._amqp.confirms import ConfirmedPublisher
+from pyamqprpc._amqp.connection import Connection
+from pyamqprpc._amqp.entities import ACCESS_REFUSED, NOTICES, Queue, Refused
+from pyamqprpc._amqp.io_thread import IOThread
+from pyamqprpc._amqp.message import Message, PublishOutcome
+from pyamqprpc._amqp.supervisor import Supervisor
+from pyamqprpc._push import exchange
+from pyamqprpc._push.events import Route
+
+RESYNC = b'{"kind":"resync"}'
+
+
+class LastWill:
+    """An unacked message in a queue of our own, which expires it into a notice once requeued.
+
+    It travels through the type's exchange, and is renewed soon after any event. If it comes back
+    unroutable, the exchange has been made anew and watchers have lost their bindings too.
+
+    Only the I/O thread uses it.
+    """
+
+    def __init__(
+        self,
+        io: IOThread,
+        route: Route,
+        publisher: ConfirmedPublisher,
+        on_armed: Callable[[], None],
+    ) -> None:
+        self.supervisor = Supervisor(io, f"publishing {route.type!r}", self._maintain)
+        self._io = io
+        self._timings = io.timings
+        self._route = route
+        self._publisher = publisher
+        self._on_armed = on_armed
+        self._id = uuid.uuid4().hex
+        self._queue = ""
+        self._channel: Channel | None = None
+        self._held: int | None = None  # the tag of the will in force
+        self._sent: Message | None = None  # until the broker has answered
+        self._answer: tuple[PublishOutcome, str] | None = None
+        self._sent_at = self._renew_at = 0.0
+
+    @property
+    def armed(self) -> bool:
+        return self._held is not None
+
+    def renew_soon(self) -> None:
+        if self._renew_at > self._sent_at + self._timings.will_renewal_busy:
+            self._renew_at = self._sent_at + self._timings.will_renewal_busy
+            if self._channel:
+                self._channel.wake()
+
+    async def bind(self) -> None:
+        if self._channel:
+            await self._channel.bind(self._queue, self._route.exchange.name, self._queue)
+
+    async def dispose(self, connection: Connection, clean: bool) -> None:
+        """Deleting its queue revokes the will, so after an unclean close say the same first."""
+        unprobed = self._sent or self._renew_at <= self._sent_at + self._timings.will_renewal_busy
+        self._renew_at = math.inf  # with its queue gone, a will would come back
+        try:
+            if not clean:
+                await self._io.send_notice(self._route.resync_key, RESYNC)
+            if unprobed:  # the last events may have met an exchange without its bindings
+                await exchange.for_publishing(self._io, connection, self._route)
+            if self._channel:
+                await self._channel.delete_queue(self._queue)
+            elif self._queue:
+                await connection.delete_queue(self._queue)
+        finally:
+            self.supervisor.stop()
+
+    async def _maintain(self, connection: Connection) -> None:
+        self._queue = name = f"will_{self._id}_{self._io.generation}"
+        arguments = (
+            rabbitmq.queue_type(quorum=False)
+            | rabbitmq.message_ttl(0)
+            | rabbitmq.expires(10)
+            | rabbitmq.dead_letter(NOTICES, self._route.resync_key)
+        )
+        await exchange.for_publishing(self._io, connection, self._route)
+        with connection.channel() as channel:
+            self._channel, self._renew_at = channel, 0
+            try:
+                channel.declare_queue(Queue(name, durable=True, arguments=arguments))
+                channel.consume(name, self._on_delivery)
+                await self.bind()
+                while True:
+                    await self._step(connection)
+                    await channel.wait(self._renew_at - time.monotonic() if not self._sent else 60)
+            finally:
+                if self._sent:
+                    self._publisher.withdraw(self._sent)
+                self._channel = self._held = self._sent = self._answer = None
+                self._on_armed()
+
+    async def _step(self, connection: Connection) -> None:
+        if self._answer:
+            (outcome, reason), self._answer = self._answer, None
+            if outcome is PublishOutcome.FORBIDDEN:
+                raise Refused(ACCESS_REFUSED, reason)
+            if outcome is PublishOutcome.RETURNED:
+                await exchange.for_publishing(self._io, connection, self._route, lost=True)
+                await self.bind()
+            if outcome is not PublishOutcome.CONFIRMED:
+                self._renew_at = self._sent_at + self._timings.will_renewal_busy / 10
+        if not self._sent and (now := time.monotonic()) >= self._renew_at:
+            self._sent_at, self._renew_at = now, now + self._timings.will_renewal_idle
+            message = self._sent = Message(self._queue.encode(), RESYNC, mandatory=True)
+            message.on_outcome = lambda outcome, reason: self._on_outcome(message, outcome, reason)
+            self._publisher.put(message)
+
+    def _on_outcome(self, message: Message, outcome: PublishOutcome, reason: str) -> None:
+        if message is self._sent and self._channel:
+            self._sent, self._answer = None, (outcome, reason)
+            self._channel.wake()
+
+    def _on_delivery(self, delivery: Delivery) -> None:
+        if self._held is not None:
+            delivery.channel.ack(self._held)
+        self._held = delivery.tag
+        self.supervisor.up()
+        self._on_armed()

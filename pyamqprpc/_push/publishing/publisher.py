@@ -1,0 +1,119 @@
+"""The public face of publishing."""
+
+import threading
+import time
+from collections.abc import Callable
+
+from pyamqprpc import _checks
+from pyamqprpc._amqp.io_thread import IOThread
+from pyamqprpc._errors import Closed, EncodeError
+from pyamqprpc._push import events
+from pyamqprpc._push.events import Route
+from pyamqprpc._push.resource import Id, Resource, Value, freeze
+from pyamqprpc._rpc.serving.server import Server
+
+from .buffer import EventBuffer
+
+
+class Publisher:
+    """Tells watchers of each change to one type. Make one with :meth:`Bus.publisher`.
+
+    Call ``update``, ``delete`` or ``changed`` after the commit. They never wait for the broker
+    and never fail for an outage: an event is sent after the reconnect, or watchers are told to
+    resync. They are also told so if this process dies, or closes with an exception under way.
+
+    Any thread may use it, as may a forked child.
+    """
+
+    # `_lock` guards `_closed` and `_buffer`.
+
+    def __init__(
+        self,
+        io: Callable[[], IOThread],
+        route: Route,
+        close: Callable[["Publisher", float, bool], None],
+    ) -> None:
+        self._io = io
+        self._route = route
+        self._close = close
+        self._closed = False
+        self._reset()
+
+    def _reset(self) -> None:
+        """At first, and again in a forked child."""
+        self._lock = threading.RLock()
+        self._buffer: EventBuffer | None = None
+        self._server: Server | None = None  # answers watchers' fetches
+
+    def __repr__(self) -> str:
+        return f"<pyamqprpc.Publisher of {self._route.type!r}>"
+
+    def __enter__(self) -> "Publisher":
+        return self
+
+    def __exit__(self, exc_type: object, *exc_info: object) -> None:
+        self._close(self, 30, exc_type is None)
+
+    def update(self, resource: Resource) -> None:
+        """Publish a new or changed resource. One too large for a message goes as ``changed``."""
+        if not isinstance(resource, Resource):
+            raise EncodeError(f"{self._route.type}: update needs a Resource, not {resource!r:.80}")
+        self._publish(resource.id, "update", freeze(resource))
+
+    def delete(self, id: Id) -> None:
+        """Say that a resource is gone. Watchers confirm it with the source."""
+        self._publish(id, "delete")
+
+    def changed(self, id: Id) -> None:
+        """Say that a resource has changed, and leave it to watchers to fetch it."""
+        self._publish(id, "changed")
+
+    def flush(self, timeout: float = 60) -> bool:
+        """Wait until the broker has confirmed all published so far, and return whether it has."""
+        timeout, done = _checks.seconds("timeout", timeout, zero=True), threading.Event()
+        with self._lock:
+            buffer = self._open()
+            buffer.io.soon(buffer.flush, done)
+        try:
+            return done.wait(max(timeout, 0.05))  # long enough for the I/O thread to look
+        finally:
+            buffer.io.soon(buffer.abandon_flush, done)
+
+    def close(self, timeout: float = 30) -> None:
+        """Stop answering fetches, and flush. If that succeeds, watchers do not resync."""
+        self._close(self, timeout, True)
+
+    def _publish(self, given_id: Id, kind: str, value: Value | None = None) -> None:
+        route = self._route
+        id = route.checked_id(given_id)
+        body = events.encode(route.type, id, kind, time.time(), value)
+        with self._lock:
+            buffer = self._open()
+            if len(body) > buffer.io.settings.max_message_bytes:
+                body = events.encode(route.type, id, "changed", time.time())
+            buffer.io.enqueue(buffer.add, route.key(id).encode(), body)
+        buffer.io.wake()
+        buffer.io.pace()
+
+    def _open(self) -> EventBuffer:
+        """Call it with the lock."""
+        if self._closed:
+            raise Closed(f"the publisher of {self._route.type!r} is closed")
+        if self._buffer is None:
+            self._buffer = EventBuffer(self._io(), self._route)
+            self._buffer.io.soon(self._buffer.last_will.supervisor.start)
+        return self._buffer
+
+    def _start(self) -> None:
+        with self._lock:
+            buffer = self._open()
+        supervisor = buffer.last_will.supervisor
+        buffer.io.wait_for(supervisor.started_or_refused, through_outage=False)
+        if supervisor.error:
+            raise supervisor.error
+
+    def _stop(self) -> bool:
+        """Refuse further events, and return whether it was open until now."""
+        with self._lock:
+            was_open, self._closed = not self._closed, True
+        return was_open

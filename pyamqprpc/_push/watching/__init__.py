@@ -1,0 +1,1 @@
+"""The watching side: bindings, the cache, fetches and ``on_change``."""

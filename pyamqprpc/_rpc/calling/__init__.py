@@ -1,0 +1,1 @@
+"""The calling side of RPC: clients, pending calls and reply queues."""

@@ -1,0 +1,220 @@
+"""The rules for calls that await an answer. No I/O, threads or clock."""
+
+import enum
+import math
+from typing import Any, Generic, Protocol, TypeVar
+
+from pyamqprpc._amqp.message import PublishOutcome
+from pyamqprpc._errors import (
+    CallTimeout,
+    Closed,
+    ConfigError,
+    ConnectionLost,
+    EncodeError,
+    Error,
+    NotExecuted,
+    RemoteError,
+    SendTimeout,
+    ServerLost,
+    Unavailable,
+)
+from pyamqprpc._rpc import wire
+from pyamqprpc._rpc.timings import CallTimings
+
+
+class State(enum.Enum):
+    UNSENT = enum.auto()  # no copy is on its way, though an earlier one may have been
+    WRITTEN = enum.auto()
+    CONFIRMED = enum.auto()
+    IN_DOUBT = enum.auto()  # it or its reply may be lost, and it must not be sent again
+    ENDED = enum.auto()
+
+
+class Call:
+    """What the rules know about one call or cast."""
+
+    def __init__(
+        self, id: str, where: str, deadline: float, idempotent: bool, is_cast: bool, monitor: float
+    ) -> None:
+        self.id = id
+        self.where = where  # "topic.method", for errors
+        self.deadline = deadline
+        self.idempotent = idempotent
+        self.is_cast = is_cast
+        self.monitor = monitor  # the longest silence allowed of its server; may be infinite
+        self.state = State.UNSENT
+        self.wake_at = math.inf  # when to send it again if it is unsent, or else give it up
+        self.may_have_run = False  # an earlier copy may have reached a server
+        self.unroutable = False
+        self.result: Any = None
+
+
+C = TypeVar("C", bound=Call)
+C_contra = TypeVar("C_contra", bound=Call, contravariant=True)
+
+
+class Effects(Protocol[C_contra]):
+    def send(self, call: C_contra) -> None:
+        """Queue a copy for writing."""
+
+    def no_queue(self, call: C_contra) -> None:
+        """Find out whether a queue is to be expected, and answer with ``unroutable``."""
+
+    def end(self, call: C_contra, outcome: str, error: Error | None) -> None:
+        """Called exactly once for each call."""
+
+
+class PendingCalls(Generic[C]):
+    """Replies, outcomes of publishing and deadlines compete to end each call; the first wins.
+
+    A copy is sent only while no other is on its way, and after one that may have arrived only if
+    the call is idempotent. ``NotExecuted`` is given only if no copy can have started.
+    """
+
+    def __init__(self, effects: Effects[C], timings: CallTimings) -> None:
+        self.calls: dict[str, C] = {}
+        self.due = math.inf  # call ``tick`` no later than this
+        self._effects = effects
+        self._timings = timings
+
+    def add(self, call: C) -> None:
+        self.calls[call.id] = call
+        if call.deadline < self.due:
+            self.due = call.deadline
+        self._effects.send(call)
+
+    def written(self, call: C, now: float) -> None:
+        call.state, call.unroutable = State.WRITTEN, False
+        if call.monitor < math.inf:
+            self._wake(call, now + call.monitor)
+
+    def settled(self, call: C, outcome: PublishOutcome, reason: str, now: float) -> None:
+        """The outcome of the copy that was last queued is known."""
+        if call.state in (State.ENDED, State.IN_DOUBT):
+            return
+        if outcome is PublishOutcome.CONFIRMED:
+            call.state = State.CONFIRMED
+            if call.is_cast:
+                self.end(call, "ok")
+        elif outcome is PublishOutcome.RETURNED:
+            call.state, call.wake_at, call.unroutable = State.UNSENT, math.inf, True
+            self._effects.no_queue(call)
+        elif outcome is PublishOutcome.DROPPED:
+            self._send_again(call)
+        elif outcome is PublishOutcome.FORBIDDEN:
+            self.end(call, "not_sent", ConfigError(f"{call.where}: {reason}"))
+        elif outcome is PublishOutcome.TOO_LARGE:
+            self._fail_unsent(call, EncodeError, f"the broker refused it: {reason}")
+        elif outcome is PublishOutcome.NACKED and call.idempotent:
+            call.state, call.may_have_run = State.UNSENT, True
+            self._wake(call, now + self._timings.resend_after)
+        elif outcome is PublishOutcome.NACKED:
+            self._lose(call, "the broker did not accept it, as its queue is full or has failed")
+        else:
+            self.doubt(call)
+
+    def unroutable(self, call: C, now: float, *, retry: bool) -> None:
+        if call.state is State.UNSENT:
+            if retry:
+                self._wake(call, now + self._timings.resend_after)
+            else:
+                why = "no queue takes it; is its server running, with the same exchange?"
+                self._fail_unsent(call, Unavailable, why)
+
+    def doubt(self, call: C) -> None:
+        """The copy that was written, or its reply, may have been lost."""
+        if call.idempotent:
+            call.may_have_run = True
+            self._send_again(call)
+        elif call.is_cast:
+            self._lose(call, "the broker's confirmation was lost")
+        else:
+            call.state = State.IN_DOUBT
+
+    def replies_lost(self, call: C) -> None:
+        """The broker may have lost what it had confirmed, or the queue for the reply."""
+        if call.state in (State.WRITTEN, State.CONFIRMED):
+            self.doubt(call)
+
+    def listening(self, call: C, now: float) -> None:
+        """Its reply queue is being consumed, so a reply that was not lost will come soon."""
+        if call.state is State.IN_DOUBT:
+            self._wake(call, min(call.wake_at, now + self._timings.lost_reply_wait))
+
+    def reply(self, call: C, payload: dict[str, Any], now: float) -> None:
+        """A call ends at a failure or an ending message, with the last result that was not null."""
+        if failure := payload.get("failure"):
+            error = wire.read_failure(failure, call.where)
+            if isinstance(error, NotExecuted) and call.may_have_run:
+                self._lose(call, f"it was sent again, and then refused ({error})")
+            else:
+                lost = isinstance(error, ServerLost)
+                self.end(call, "connection_lost" if lost else "remote_error", error)
+            return
+        if (result := payload.get("result")) is not None:
+            call.result = result
+        if payload.get("ending"):
+            self.end(call, "ok")
+        elif call.state is not State.UNSENT:  # a sign of life, so it did arrive
+            if call.state is State.IN_DOUBT:
+                call.state = State.CONFIRMED
+            self._wake(call, now + call.monitor)
+
+    def reply_too_large(self, call: C, size: int, limit: int) -> None:
+        text = f"its reply of {size} bytes is over the caller's max_message_bytes of {limit}"
+        self.end(call, "remote_error", RemoteError("EncodeError", text, "", call.where))
+
+    def tick(self, now: float) -> None:
+        for call in [c for c in self.calls.values() if c.deadline <= now or c.wake_at <= now]:
+            if call.deadline <= now:
+                self._time_out(call)
+            elif call.state is State.UNSENT:
+                self._send_again(call)
+            elif call.state is State.IN_DOUBT:
+                self._lose(call, "it or its reply was lost on the way")
+            else:
+                text = f"{call.where}: no sign of life from the server for {call.monitor:g} s"
+                self.end(call, "timeout", CallTimeout(f"{text}; it may still run"))
+        self.due = min((min(c.deadline, c.wake_at) for c in self.calls.values()), default=math.inf)
+
+    def close(self) -> None:
+        for call in list(self.calls.values()):
+            if call.state is State.UNSENT:
+                self._fail_unsent(call, Closed, "the bus was closed before it was sent")
+            else:
+                self._lose(call, "the bus was closed before the answer came")
+
+    def end(self, call: C, outcome: str, error: Error | None = None) -> None:
+        if call.state is not State.ENDED:
+            del self.calls[call.id]
+            call.state = State.ENDED
+            self._effects.end(call, outcome, error)
+
+    def _time_out(self, call: C) -> None:
+        if call.state is not State.UNSENT or call.may_have_run:
+            missing = "confirmation" if call.is_cast else "reply"
+            text = f"{call.where}: no {missing} by the deadline; the server may still run it"
+            self.end(call, "timeout", CallTimeout(text))
+        elif call.unroutable:
+            self._fail_unsent(call, SendTimeout, "the topic had no queue up to the deadline")
+        else:
+            text = "not sent by the deadline, as the broker was unreachable, blocked or behind"
+            self._fail_unsent(call, SendTimeout, text)
+
+    def _send_again(self, call: C) -> None:
+        call.state, call.wake_at = State.UNSENT, math.inf
+        self._effects.send(call)
+
+    def _wake(self, call: C, at: float) -> None:
+        call.wake_at = at
+        self.due = min(self.due, at)
+
+    def _fail_unsent(self, call: C, kind: type[NotExecuted], why: str) -> None:
+        if call.may_have_run:
+            self._lose(call, f"its connection was lost, and then {why}")
+        else:
+            outcome = "unroutable" if call.unroutable else "not_sent"
+            self.end(call, outcome, kind(f"{call.where}: {why}"))
+
+    def _lose(self, call: C, why: str) -> None:
+        self.end(call, "connection_lost", ConnectionLost(f"{call.where}: {why}; it may have run"))

@@ -1,0 +1,1 @@
+"""The serving side of RPC: consuming requests, running methods and replying."""

@@ -1,0 +1,49 @@
+"""Making a server's queue, in a way that both the broker and oslo.messaging's servers accept."""
+
+from pyamqprpc import _threads
+from pyamqprpc._amqp import rabbitmq
+from pyamqprpc._amqp.connection import Connection
+from pyamqprpc._amqp.dial import declare_on_own_connection
+from pyamqprpc._amqp.entities import PRECONDITION_FAILED, Exchange, Queue, Refused
+from pyamqprpc._amqp.io_thread import IOThread
+from pyamqprpc._amqp.tasks import Promise
+
+
+async def ensure_queue(
+    io: IOThread, connection: Connection, queue: Queue, source: Exchange
+) -> None:
+    """Use the queue as it is if it exists, and else declare it. The I/O thread runs this."""
+    if await connection.find(queue):
+        return
+    if not queue.exclusive and (
+        not queue.durable or await _oslo_would_fall_back(connection, queue, source)
+    ):
+        transient = queue._replace(durable=False)
+        if not await _transient_is_forbidden(io, connection, transient):
+            queue = transient
+        elif not queue.durable:
+            advice = 'pass queues="durable" or queues="quorum"'
+            raise Refused(PRECONDITION_FAILED, f"it allows no transient queues; {advice}")
+    await connection.ensure(queue)
+
+
+async def _oslo_would_fall_back(connection: Connection, queue: Queue, source: Exchange) -> bool:
+    """A durable oslo server that finds its exchange transient insists on transient queues too."""
+    if source.durable and not rabbitmq.is_quorum(queue.arguments):
+        try:
+            await connection.declare(source)
+        except Refused as refusal:
+            if not refusal.permanent:
+                raise
+            return rabbitmq.differs_in_durability(str(refusal))
+    return False
+
+
+def _transient_is_forbidden(io: IOThread, connection: Connection, queue: Queue) -> Promise[bool]:
+    answer: Promise[bool] = Promise()
+
+    def ask() -> None:
+        io.soon(answer.resolve, declare_on_own_connection(io.settings, connection.address, queue))
+
+    _threads.new("io", ask).start()
+    return answer

@@ -1,0 +1,274 @@
+"""What a server does with each request: run, refuse, retry, park or give it back.
+
+These are rules alone, with no I/O, threads or clock.
+"""
+
+import enum
+import math
+from collections import OrderedDict, deque
+from typing import Generic, Protocol, TypeVar
+
+from pyamqprpc._errors import Error, ServerLost
+from pyamqprpc._rpc.timings import CallTimings
+
+MAX_ATTEMPTS = 5  # how many servers a request may crash before it is given up
+MAX_RETURNS = 3  # stop giving a request back after this, or busy servers might never run it
+MAX_DELIVERIES = 15  # skip pacing after this many deliveries; quorum queues drop a message at 20
+MIN_REPLAY = 64  # fewer redeliveries in a row than this are never taken for a broker's replay
+REMEMBERED = 4096  # how many ids of finished requests are kept, to recognise them if they return
+
+
+class Source(enum.Enum):
+    """The queue that a request came from."""
+
+    SHARED = enum.auto()  # the topic's, which all its servers consume
+    NAMED = enum.auto()  # that of this server's name
+    FANOUT = enum.auto()  # this server's private one
+
+
+class HeldRequest:
+    """What the rules know about a request, from its delivery to its ack."""
+
+    id: str | None = None  # the same in each delivery of one sending
+    source: Source
+    is_cast: bool
+    arrived: float
+    name = ""  # of its method
+    repeatable = False  # its method or its caller allows it to run twice
+    refusal: Error | None = None  # why this server will never run it
+    misrouted = False  # it was meant for the servers of another exchange, which can run it
+    redelivered = False  # the broker's flag: a server was lost while holding this copy
+    attempts = 0  # how many servers were lost while holding earlier copies
+    returns = 0  # how many busy servers have given it back
+    deliveries = 0  # by the broker's own count, which only quorum queues keep
+
+    @property
+    def revoked(self) -> bool:
+        """Whether its channel has closed, so that the broker has taken it back."""
+        raise NotImplementedError
+
+    @property
+    def seen_before(self) -> bool:
+        """Whether another server has had it, and so may have run it."""
+        return self.redelivered or self.attempts > 0
+
+
+R = TypeVar("R", bound=HeldRequest)
+R_contra = TypeVar("R_contra", bound=HeldRequest, contravariant=True)
+
+
+class Effects(Protocol[R_contra]):
+    def accept(self, request: R_contra) -> None:
+        """It will be run here, unless it is sent back first."""
+
+    def start(self, request: R_contra) -> None:
+        """Run it on a worker, answer it, and report ``finished``."""
+
+    def replace_delivery(self, held: R_contra, again: R_contra) -> None:
+        """From now on, the ack that ends ``held`` is that of the delivery ``again``."""
+
+    def discard(self, request: R_contra, reason: str) -> None:
+        """Ack it without an answer."""
+
+    def refuse(self, request: R_contra, error: Error) -> None:
+        """Ack a call, and then tell its caller what ``final_refusal`` says."""
+
+    def fail(self, request: R_contra, error: Error) -> None:
+        """Answer a call with this error."""
+
+    def park(self, request: R_contra, why: str) -> None:
+        """Move a cast to the parking queue, and report ``copy_settled``."""
+
+    def send_back(self, request: R_contra) -> None:
+        """Move it to the end of its queue with its new counts, and report ``copy_settled``."""
+
+    def consume_shared(self, wanted: bool) -> None:
+        """Start or stop consuming the topic's queue, and keep ``shared_is_stopped`` current."""
+
+
+class ServerPolicy(Generic[R]):
+    """Each delivery ends in exactly one way, and at most ``workers`` requests run at once.
+
+    A request that a lost server held is never run as it is. A call that must not run twice fails.
+    Anything else is sent back as a copy that counts the loss, since classic queues count nothing,
+    and is given up after ``MAX_ATTEMPTS``.
+
+    A crash also takes down the requests beside the guilty one. Those that have been through two
+    crashes are suspects, and are sent back one at a time, so that the next crash is counted
+    against the guilty one alone.
+    """
+
+    def __init__(
+        self, effects: Effects[R], timings: CallTimings, workers: int, *, can_give_back: bool
+    ) -> None:
+        self.running: dict[R, float] = {}  # since when, oldest first
+        self.unsettled_copies = 0  # parked or sent back, while the broker may hold the originals
+        self.shared_is_stopped = False  # nothing more will arrive from the topic's queue
+        self.draining = False
+        self._effects = effects
+        self._timings = timings
+        self._workers = workers
+        self._can_give_back = can_give_back
+        self._backlog: deque[R] = deque()  # accepted, and waiting for a worker
+        self._held: dict[str, R] = {}  # running or in the backlog, by id
+        self._finished: OrderedDict[str, None] = OrderedDict()
+        self._suspects: deque[R] = deque()
+        self._redeliveries = dict.fromkeys(Source, 0)  # in a row
+        self._give_back_at = self._suspect_at = math.inf
+
+    @property
+    def due(self) -> float:
+        """Call ``tick`` no later than this."""
+        return min(self._give_back_at, self._suspect_at)
+
+    @property
+    def idle(self) -> bool:
+        return not self.running and not self._backlog
+
+    def delivered(self, request: R, now: float) -> None:
+        streak = self._redeliveries[request.source] + 1 if request.redelivered else 0
+        self._redeliveries[request.source] = streak
+        held = self._held.get(request.id) if request.id else None
+        # After our own reconnect, the broker delivers again what we hold or have answered.
+        if held and held.revoked:
+            self._effects.replace_delivery(held, request)
+        elif held or request.id in self._finished:
+            self._effects.discard(request, "duplicate")
+        elif request.refusal:
+            self._turn_away(request, request.refusal)
+        elif request.redelivered:
+            self._count_lost_server(request, now)
+        else:
+            self._accept(request, now)
+
+    def finished(self, request: R, now: float) -> None:
+        del self.running[request]
+        if request.id:
+            del self._held[request.id]
+            self._finished[request.id] = None
+            if len(self._finished) > REMEMBERED:
+                self._finished.popitem(last=False)
+        self._start_waiting(now)
+
+    def copy_settled(self, now: float) -> None:
+        self.unsettled_copies -= 1
+        self._start_waiting(now)
+
+    def tick(self, now: float) -> None:
+        if self._suspect_at <= now:
+            self._send_back_a_suspect()
+            self._suspect_at = now + self._timings.suspect_gap if self._suspects else math.inf
+        if self._give_back_at <= now:
+            self._give_back(now)
+            again = now + self._timings.give_back_after / 5
+            self._give_back_at = again if self._backlog else math.inf
+
+    def stop(self) -> list[R]:
+        """Start nothing more, and return the accepted requests that will now never start."""
+        waiting = list(self._backlog)
+        self._backlog.clear()
+        self._suspects.clear()
+        return waiting
+
+    def _turn_away(self, request: R, error: Error) -> None:
+        if not request.is_cast:
+            self._effects.refuse(request, error)
+        elif request.source is Source.FANOUT:  # this copy was for us alone, so it has no later use
+            self._effects.discard(request, "refused")
+        else:
+            self._park(
+                request, str(error) if request.misrouted else f"it cannot run here: {error!r}"
+            )
+
+    def _count_lost_server(self, request: R, now: float) -> None:
+        lost = request.attempts + 1
+        if lost >= MAX_ATTEMPTS and request.is_cast:
+            self._park(request, f"{lost} servers were lost while running {request.name}")
+        elif lost >= MAX_ATTEMPTS or not (request.is_cast or request.repeatable):
+            who = "a server was" if lost == 1 else f"{lost} servers were"
+            self._effects.fail(request, ServerLost(f"{who} lost while holding it; it may have run"))
+        elif self._redeliveries[request.source] > max(2 * self._workers, MIN_REPLAY):
+            # A broker that has crashed flags a queue's whole backlog. That is no request's fault,
+            # and pacing them all would take hours.
+            self._send_back(request, request.attempts or 1)
+        elif request.attempts and request.deliveries < MAX_DELIVERIES:
+            self._suspects.append(request)
+            self._suspect_at = min(self._suspect_at, now + self._timings.suspect_gap)
+        else:
+            self._send_back(request, lost)
+
+    def _send_back_a_suspect(self) -> None:
+        while self._suspects and self._suspects[0].revoked:
+            self._suspects.popleft()
+        if self._suspects and not any(held.attempts for held in self._held.values()):
+            suspect = self._suspects.popleft()
+            self._send_back(suspect, suspect.attempts + 1)
+
+    def _accept(self, request: R, now: float) -> None:
+        if request.id:
+            self._held[request.id] = request
+        self._effects.accept(request)
+        if self._can_start(request):
+            self._start(request, now)
+        else:
+            self._backlog.append(request)
+            self._give_back_at = min(self._give_back_at, now + self._timings.give_back_after)
+
+    def _can_start(self, request: R) -> bool:
+        # A copy can be delivered before its original is acked. If it crashed this server then, the
+        # original would come back with the old count. So counted requests wait for those acks.
+        must_wait = request.attempts and self.unsettled_copies
+        return len(self.running) < self._workers and not must_wait
+
+    def _start(self, request: R, now: float) -> None:
+        self.running[request] = now
+        self._effects.start(request)
+
+    def _start_waiting(self, now: float) -> None:
+        while self._backlog and self._can_start(self._backlog[0]):
+            self._start(self._backlog.popleft(), now)
+        if not self.draining and len(self.running) < self._workers:
+            self._effects.consume_shared(True)
+
+    def _give_back(self, now: float) -> None:
+        """Let other servers have the topic's requests while every worker here is busy.
+
+        Each queue has its own prefetch, so together they can deliver more than can run.
+        """
+        waiting = [
+            request
+            for request in self._backlog
+            if request.source is Source.SHARED
+            and not request.revoked
+            and request.returns < MAX_RETURNS
+        ]
+        is_stuck = waiting and waiting[0].arrived <= now - self._timings.give_back_after
+        if is_stuck and len(self.running) == self._workers and self._can_give_back:
+            self._effects.consume_shared(False)
+            if self.shared_is_stopped:  # or the copies might come straight back here
+                for request in waiting:
+                    self._backlog.remove(request)
+                    self._held.pop(request.id or "", None)
+                    request.returns += 1
+                    self._send_back(request, request.attempts)
+
+    def _send_back(self, request: R, attempts: int) -> None:
+        request.attempts = attempts
+        self.unsettled_copies += 1
+        self._effects.send_back(request)
+
+    def _park(self, request: R, why: str) -> None:
+        self.unsettled_copies += 1
+        self._effects.park(request, why)
+
+
+def final_refusal(request: HeldRequest, error: Error, *, acked: bool) -> Error:
+    """A refusal promises that the call never runs, which holds only if no other server has it."""
+    if request.seen_before or not acked:
+        return ServerLost(f"a server was lost while holding it, and one said: {error}")
+    return error
+
+
+def drops_if_parking_is_forbidden(request: HeldRequest) -> bool:
+    """A cast that no server of the topic can run would otherwise block its queue for good."""
+    return request.refusal is not None and not request.misrouted

@@ -1,0 +1,75 @@
+"""The public face of serving."""
+
+from collections.abc import Callable
+
+from pyamqprpc import _checks
+from pyamqprpc._amqp.io_thread import IOThread
+from pyamqprpc._errors import Closed, Unavailable
+from pyamqprpc._rpc import topology
+from pyamqprpc._settings import MAX_EXCHANGE_BYTES
+
+from .dispatch import Dispatcher
+from .service import Service
+
+
+class Server:
+    """Runs the methods of its endpoints for one topic. Make one with :meth:`Bus.serve`.
+
+    Any thread may close it. Methods run on its worker threads.
+    """
+
+    def __init__(
+        self,
+        io: IOThread,
+        topic: str,
+        dispatcher: Dispatcher,
+        server: str | None,
+        exchange: str | None,
+        workers: int,
+        close: Callable[["Server", float], None],
+    ) -> None:
+        exchange = io.settings.exchange if exchange is None else exchange
+        self._io = io
+        self._topic = _checks.name("topic", topic, topology.MAX_TOPIC_BYTES)
+        self._close = close
+        self._service = Service(
+            io,
+            _checks.name("exchange", exchange, MAX_EXCHANGE_BYTES),
+            topic,
+            server,
+            dispatcher,
+            _checks.whole("workers", workers, 1, 10_000),
+        )
+        io.soon(self._service.prepare)
+
+    def __repr__(self) -> str:
+        return f"<pyamqprpc.Server of {self._topic!r}>"
+
+    def __enter__(self) -> "Server":
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def close(self, timeout: float = 30) -> None:
+        """Take no new requests, and finish those in hand.
+
+        What is still running at the timeout goes back to the broker, as if the server had died.
+        Called from one of the server's own methods, it starts the drain and returns.
+        """
+        if self._io.inherited:
+            raise Closed(f"the server of {self._topic!r} stayed with the parent process")
+        self._close(self, timeout)
+
+    def _start(self) -> None:
+        io, settings = self._io, self._io.settings
+        # The private queue goes first: a missing permission then shows before a request is taken.
+        for consumer in reversed(self._service.consumers):
+            io.soon(consumer.supervisor.start)
+            if not io.wait_for(consumer.supervisor.started_or_refused, through_outage=True):
+                raise Unavailable(
+                    f"could not start serving {self._topic!r} on {settings.brokers} "
+                    f"within {settings.connect_timeout:g} s"
+                )
+            if consumer.supervisor.error:
+                raise consumer.supervisor.error

@@ -1,0 +1,188 @@
+"""A server's rules, driven against a model of its queues and workers."""
+
+import itertools
+import math
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from pyamqprpc import NoSuchMethod, NotExecuted, ServerLost
+from pyamqprpc._rpc.serving import policy
+from pyamqprpc._rpc.serving.policy import HeldRequest, ServerPolicy, Source
+from pyamqprpc._timings import Timings
+
+WORKERS = 2
+
+
+class Delivered(HeldRequest):
+    """A delivery, with what only the model knows of it."""
+
+    revoked = False
+    ending = None  # what the server did with it, once it has
+
+    def __init__(self, **facts):
+        vars(self).update(facts)
+
+    def again(self, **changes):
+        return Delivered(**vars(self) | {"revoked": False, "ending": None} | changes)
+
+
+class World(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.now = 0.0
+        self.policy = ServerPolicy(self, Timings(), WORKERS, can_give_back=True)
+        self.ids = map(str, itertools.count())
+        self.queued = []  # in the broker
+        self.deliveries = []
+        self.running = []
+        self.copies = []  # parked or sent back, and not yet settled
+        self.started = set()
+        self.shared_wanted = True
+
+    def end(self, request, how):
+        assert request.ending is None, f"{how} after {request.ending}"
+        request.ending = how
+
+    # The effects
+
+    def accept(self, request):
+        assert not request.refusal and not request.redelivered
+
+    def start(self, request):
+        assert request.id not in self.started, "it ran twice on one server"
+        assert not (request.attempts and self.copies), "a crash now could go uncounted"
+        assert request.attempts < policy.MAX_ATTEMPTS
+        self.started.add(request.id)
+        self.running.append(request)
+
+    def replace_delivery(self, held, again):
+        assert held.revoked and held.id == again.id
+        held.revoked = False
+        self.end(again, "merged")
+
+    def discard(self, request, reason):
+        if reason == "duplicate":
+            others = [
+                each for each in self.deliveries if each.id == request.id and each is not request
+            ]
+            assert request.id in self.started or any(not each.ending for each in others)
+        else:
+            assert request.refusal and request.source is Source.FANOUT
+        self.end(request, "discarded")
+
+    def refuse(self, request, error):
+        assert not request.is_cast and request.id not in self.started
+        told = policy.final_refusal(request, error, acked=True)
+        assert isinstance(told, NotExecuted) == (not request.redelivered and not request.attempts)
+        self.end(request, "refused")
+
+    def fail(self, request, error):
+        assert isinstance(error, ServerLost) and request.redelivered and not request.is_cast
+        assert not request.repeatable or request.attempts + 1 >= policy.MAX_ATTEMPTS
+        self.end(request, "failed")
+
+    def park(self, request, why):
+        assert request.is_cast
+        assert request.refusal or request.attempts + 1 >= policy.MAX_ATTEMPTS
+        self.end(request, "parked")
+        self.copies.append(request)
+
+    def send_back(self, request):
+        assert request.id not in self.started and request.returns <= policy.MAX_RETURNS
+        if request.redelivered:
+            assert request.is_cast or request.repeatable, "a call could run twice"
+            assert request.attempts == request.sent_with + 1, "the loss was not counted"
+            if request.sent_with and request.deliveries < policy.MAX_DELIVERIES:
+                assert not any(each.attempts for each in self.running), "two suspects at once"
+        else:
+            assert request.source is Source.SHARED and self.policy.shared_is_stopped
+        self.end(request, "sent back")
+        self.copies.append(request)
+        self.queued.append(request.again(redelivered=False))
+
+    def consume_shared(self, wanted):
+        self.shared_wanted = wanted
+        self.policy.shared_is_stopped &= not wanted
+
+    # The world
+
+    @rule(
+        source=st.sampled_from(Source),
+        is_cast=st.booleans(),
+        repeatable=st.booleans(),
+        refusal=st.sampled_from([None, None, None, NoSuchMethod("no")]),
+        lost=st.sampled_from([0, 0, 0, 1, 2, 5]),
+        deliveries=st.sampled_from([0, 0, policy.MAX_DELIVERIES]),
+        returns=st.sampled_from([0, 0, policy.MAX_RETURNS]),
+    )
+    def send(self, source, is_cast, lost, **facts):
+        is_cast |= source is Source.FANOUT
+        facts |= {"redelivered": lost > 0, "attempts": max(0, lost - 1)}
+        self.queued.append(Delivered(id=next(self.ids), source=source, is_cast=is_cast, **facts))
+        self.deliver()
+
+    @rule()
+    def deliver(self):
+        for request in list(self.queued):
+            if request.source is not Source.SHARED or not self.policy.shared_is_stopped:
+                self.queued.remove(request)
+                request.arrived, request.sent_with = self.now, request.attempts
+                self.deliveries.append(request)
+                self.policy.delivered(request, self.now)
+
+    @precondition(lambda self: self.running)
+    @rule(index=st.integers(0, WORKERS))
+    def finish(self, index):
+        request = self.running.pop(index % len(self.running))
+        self.end(request, "ran")
+        self.policy.finished(request, self.now)
+
+    @precondition(lambda self: self.copies)
+    @rule()
+    def confirm_a_copy(self):
+        self.copies.pop(0)
+        self.policy.copy_settled(self.now)
+
+    @rule()
+    def reconnect(self):
+        """The broker delivers again what is unacked, and what was acked just before the loss."""
+        for request in self.deliveries[-8:]:
+            if request.ending in (None, "ran") and not request.revoked:
+                request.revoked = True
+                self.queued.append(request.again(redelivered=True))
+
+    @rule(seconds=st.sampled_from([0.05, 0.3]))
+    def pass_time(self, seconds):
+        self.now += seconds
+        self.policy.shared_is_stopped = not self.shared_wanted
+        if self.policy.due <= self.now:
+            self.policy.tick(self.now)
+
+    @invariant()
+    def workers_are_neither_exceeded_nor_idle_beside_work(self):
+        assert len(self.running) <= WORKERS
+        if len(self.running) < WORKERS and not self.copies:
+            assert self.shared_wanted
+            assert all(
+                each.ending or each.redelivered or each in self.running for each in self.deliveries
+            )
+
+    def teardown(self):
+        """Left alone, the server ends every delivery that the broker has not taken back."""
+        for _ in range(1000):
+            self.deliver()
+            while self.copies:
+                self.confirm_a_copy()
+            while self.running:
+                self.finish(0)
+            if not self.queued and self.policy.due == math.inf:
+                break
+            self.pass_time(0.3)
+        assert self.policy.idle and not self.queued and not self.policy.unsettled_copies
+        assert all(each.ending or each.revoked for each in self.deliveries)
+
+
+TestServerPolicy = World.TestCase
+TestServerPolicy.settings = settings(max_examples=200, stateful_step_count=30)

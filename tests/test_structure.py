@@ -1,0 +1,73 @@
+"""The shape of the package: what may import what, and where pika and RabbitMQ may show."""
+
+import ast
+import graphlib
+import re
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+import pyamqprpc
+
+ROOT = Path(pyamqprpc.__file__).parent
+SOURCES = {
+    ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in ROOT.rglob("*.py")
+    if "testing" not in path.relative_to(ROOT).parts
+}
+RULES = [
+    name for name, path in SOURCES.items() if "I/O, threads or clock" in path.read_text()[:400]
+]
+IMPURE = {"pika", "socket", "ssl", "select", "threading", "time", "prometheus_client"}
+
+
+def imported_by(name):
+    """The modules that a module imports anywhere in its text, under TYPE_CHECKING too."""
+    path = SOURCES[name]
+    package = name if path.name == "__init__.py" else name.rpartition(".")[0]
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = resolve_name("." * node.level + (node.module or ""), package)
+            for alias in node.names:
+                yield f"{base}.{alias.name}" if f"{base}.{alias.name}" in SOURCES else base
+
+
+IMPORTS = {name: set(imported_by(name)) for name in SOURCES}
+
+
+def reached_from(name):
+    return IMPORTS.get(name, set()).union(*map(reached_from, IMPORTS.get(name, ())))
+
+
+def modules_matching(pattern):
+    return {name for name, path in SOURCES.items() if re.search(pattern, path.read_text())}
+
+
+def test_the_package_has_no_import_circle():
+    assert set(graphlib.TopologicalSorter(IMPORTS).static_order()) >= set(SOURCES)
+
+
+def test_the_rules_of_both_sides_of_a_call_are_recognised_as_rules():
+    assert {"pyamqprpc._rpc.calling.calls", "pyamqprpc._rpc.serving.policy"} <= set(RULES)
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_a_module_of_rules_imports_no_io_even_indirectly(name):
+    assert not {module.partition(".")[0] for module in reached_from(name)} & IMPURE
+
+
+def test_only_the_amqp_package_imports_pika():
+    users = [name for name in SOURCES if any(m.split(".")[0] == "pika" for m in IMPORTS[name])]
+    assert {name.split(".")[1] for name in users} == {"_amqp"}
+
+
+def test_only_the_adapter_uses_private_parts_of_pika():
+    private = r"\._impl\b|_impl_class|\._terminate_stream|\._transport\b|\._adapter_"
+    assert modules_matching(private) == {"pyamqprpc._amqp.pika_adapter"}
+
+
+def test_only_the_dialect_names_rabbitmqs_arguments():
+    assert modules_matching(r'"x-(?!pyamqprpc)|"CC"') == {"pyamqprpc._amqp.rabbitmq"}
