@@ -1,10 +1,7 @@
-"""``connect``, and the bus that it returns."""
+"""The bus, from which servers, clients, publishers and watches are made."""
 
-import ssl
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
-
-from prometheus_client import REGISTRY, CollectorRegistry
 
 from . import _checks, _metrics, _settings
 from ._errors import ConfigError
@@ -19,60 +16,6 @@ from ._rpc.serving.dispatch import Dispatcher
 from ._rpc.serving.server import Server
 
 FETCH_WORKERS = 8  # few, so that a fleet that resyncs waits in the broker, not in the database
-
-
-def connect(
-    url: str | Sequence[str] | None = None,
-    *,
-    exchange: str = "pyamqprpc",
-    routing: str = "direct",
-    queues: str | None = None,
-    heartbeat: int = 10,
-    connect_timeout: float = 30,
-    max_message_bytes: int = 16 * 2**20,
-    ssl_context: ssl.SSLContext | None = None,
-    registry: CollectorRegistry = REGISTRY,
-    name: str | None = None,
-) -> "Bus":
-    """Connect to a broker, and stay connected until the bus is closed.
-
-    :param url: One URL, a list of them, or oslo's multi-host form. The default is
-        ``$PYAMQPRPC_URL``, and then localhost.
-    :param exchange: The RPC exchange, and the prefix of the exchanges for events.
-    :param routing: ``"direct"`` for an exchange per type, or ``"topic"`` for one exchange.
-    :param queues: ``"durable"``, ``"quorum"`` or ``"transient"``, for the queues that servers
-        declare. The default is durable, or with a ``rabbit://`` URL what oslo would use.
-    :param heartbeat: In seconds. A silent link is noticed within twice this, plus 10.
-    :param connect_timeout: How long to try before raising :class:`Unavailable`. Refused
-        credentials, vhosts and certificates raise :class:`ConfigError` at once.
-    :param max_message_bytes: The largest request, reply or event. Keep it within the broker's.
-    :param ssl_context: For a private CA or a client certificate.
-    :param registry: Where the Prometheus metrics go.
-    :param name: The connection's name in the broker's tools.
-    """
-    if not isinstance(registry, CollectorRegistry):
-        raise ConfigError(f"registry must be a CollectorRegistry, not {registry!r:.80}")
-    settings = _settings.read(
-        url,
-        exchange=exchange,
-        routing=routing,
-        queues=queues,
-        heartbeat=heartbeat,
-        connect_timeout=connect_timeout,
-        max_message_bytes=max_message_bytes,
-        ssl_context=ssl_context,
-        name=name,
-    )
-    bus = Bus(settings, _metrics.of(registry))
-    try:
-        io = bus._lifecycle.caller(must_connect=True).io
-        io.started.wait()
-        if io.failure:
-            raise io.failure
-    except BaseException:
-        bus.close(timeout=1)
-        raise
-    return bus
 
 
 class Bus:

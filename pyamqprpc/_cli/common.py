@@ -17,7 +17,8 @@ from typing import Any
 from prometheus_client import start_http_server
 
 from pyamqprpc import _checks
-from pyamqprpc._bus import Bus, connect
+from pyamqprpc._bus import Bus
+from pyamqprpc._connect import connect
 from pyamqprpc._errors import ConfigError
 
 CLOSE_TIMEOUT = 2  # for a command that has nothing to drain

@@ -228,7 +228,7 @@ def test_done_callbacks_run_off_the_io_thread_and_may_call(desk, client, amqp_bu
     desk.gate.set()
     thread, value = seen.get(timeout=WAIT)
     assert value == "a"
-    assert thread is not inside(amqp_bus).link.thread
+    assert thread is not inside(amqp_bus).io.thread
     future.add_done_callback(call_again)
     assert seen.get_nowait() == (threading.current_thread(), "a")
 
