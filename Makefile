@@ -6,15 +6,15 @@ WORKERS ?= 4
 PINS ?=
 ARGS ?=
 
-.PHONY: demo test test-slow lint docs soak bench dashboard broker prometheus
+.PHONY: demo test test-slow lint docs soak bench dashboard broker prometheus postgres
 
 demo: $(VENV)/demo/ready $(if $(PYAMQPRPC_URL),,broker)
 	@$(WITH_BROKER) $(VENV)/demo/bin/python examples/demo.py $(ARGS)
 
-test: $(VENV)/test/ready broker prometheus
+test: $(VENV)/test/ready broker prometheus postgres
 	$(VENV)/test/bin/python -m pytest -n $(WORKERS) --dist loadgroup -m "not slow" $(ARGS)
 
-test-slow: $(VENV)/test/ready broker prometheus
+test-slow: $(VENV)/test/ready broker prometheus postgres
 	$(VENV)/test/bin/python -m pytest -n $(WORKERS) --dist loadgroup -m slow $(ARGS)
 
 lint: $(VENV)/lint/ready
@@ -25,10 +25,10 @@ lint: $(VENV)/lint/ready
 docs: $(VENV)/docs/ready
 	$(VENV)/docs/bin/sphinx-build -q -W --keep-going docs docs/_build
 
-soak: $(VENV)/test/ready broker
+soak: $(VENV)/test/ready broker postgres
 	$(VENV)/test/bin/python -m tests.soak $(ARGS)
 
-bench: broker
+bench: broker postgres
 	$(MAKE) -C benchmarks
 
 dashboard: $(VENV)/demo/ready $(if $(PYAMQPRPC_URL),,broker) prometheus
@@ -49,6 +49,10 @@ broker: $(VENV)/demo/ready
 
 prometheus:
 	@{ command -v prometheus && command -v promtool; } >/dev/null || .ci/install prometheus
+
+postgres:
+	@ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || command -v initdb >/dev/null \
+		|| .ci/install postgresql
 
 # An environment is named after the extra that it holds; "demo" holds the library alone.
 $(VENV)/%/ready: pyproject.toml

@@ -18,7 +18,15 @@ from ._version import __version__
 
 CALL_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 RESYNC_BUCKETS = (0.01, 0.05, 0.25, 1, 5, 15, 60, 300)
-RESYNC_REASONS = ("reconnect", "queue_lost", "exchange_lost", "publisher_lost", "audit", "manual")
+RESYNC_REASONS = (
+    "reconnect",
+    "queue_lost",
+    "exchange_lost",
+    "publisher_lost",
+    "backlog",
+    "audit",
+    "manual",
+)
 DISCARD_REASONS = (
     "malformed",
     "expired",
@@ -45,7 +53,7 @@ MULTIPROCESS = values.ValueClass is not values.MutexValue
 class ScrapedGauge:
     """A gauge that asks its sources when scraped, so an age grows even while a thread is stuck.
 
-    With no source left it reads 0, or is absent if it combines by ``min``. In multiprocess mode
+    With no source left it reads 0, or is absent if it ``vanishes``. In multiprocess mode
     another process answers the scrape, so ``export`` writes the value out, with ``idle`` standing
     in for absence. Any thread may use it: it only makes atomic dict operations.
     """
@@ -57,11 +65,13 @@ class ScrapedGauge:
         label: str | None = None,
         combine: Callable[[list[float]], float] = sum,
         idle: float = 0,
+        vanishes: bool = False,
     ) -> None:
         self._family = (f"pyamqprpc_{name}", documentation)
         self._labels = [label] if label else []
         self._combine = combine
         self._idle = idle
+        self._vanishes = vanishes
         self._seen: dict[tuple[str, ...], None] = {} if label else {(): None}
         self.sources: dict[object, tuple[tuple[str, ...], Callable[[], float]]] = {}
         if MULTIPROCESS:
@@ -85,7 +95,7 @@ class ScrapedGauge:
     def collect(self) -> Iterator[GaugeMetricFamily]:
         family = GaugeMetricFamily(*self._family, labels=self._labels)
         for label, found in self._read().items():
-            if found or self._combine is not min:
+            if found or not self._vanishes:
                 family.add_metric(label, self._combine(found or [0]))
         yield family
 
@@ -130,6 +140,9 @@ class Metrics:
         self.resyncs = counter("resyncs", "Resyncs begun.", "type", "reason")
         self.fetch_failures = counter("resync_failures", "Fetches that failed.", "type")
         self.repairs = counter("cache_repairs", "Entries that an audit found wrong.", "type")
+        self.contradictions = counter(
+            "source_contradictions", "Fetches that contradicted an event.", "type"
+        )
         self.handler_errors = counter("watch_handler_errors", "Errors from on_change.", "type")
         discards = counter("discarded_messages", "Messages dropped.", "reason")
         self.discarded = {reason: discards.labels(reason) for reason in DISCARD_REASONS}
@@ -142,7 +155,7 @@ class Metrics:
         self.parked = counter("parked_casts", "Casts moved to the parking queue.", "topic")
 
         self.connected = gauge(
-            ScrapedGauge("connected", "1 if every open bus is up.", None, min, 1)
+            ScrapedGauge("connected", "1 if every open bus is up.", None, min, 1, vanishes=True)
         )
         self.blocked = gauge(
             ScrapedGauge("broker_blocked", "1 while an alarm blocks us.", None, max)
@@ -169,10 +182,17 @@ class Metrics:
                 "type",
                 min,
                 math.inf,
+                vanishes=True,
             )
         )
         self.unreported = gauge(
             ScrapedGauge("watch_queue_depth", "Ids awaiting on_change.", "type")
+        )
+        self.relay_backlog = gauge(
+            ScrapedGauge("relay_backlog", "Changes not yet relayed.", "type", max, vanishes=True)
+        )
+        self.relay_lag = gauge(
+            ScrapedGauge("relay_lag_seconds", "The oldest one's wait.", "type", max, vanishes=True)
         )
         self._build = gauge(ScrapedGauge("build_info", "The library's version.", "version", max, 1))
         self._build.add(None, lambda: 1, __version__)
