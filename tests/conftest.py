@@ -1,13 +1,15 @@
 """The suite's fixtures, on top of those that users get."""
 
 import signal
+from contextlib import ExitStack
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from pyamqprpc import _timings
+from pyamqprpc.testing import Proxy
 from pyamqprpc.testing._broker import find_backend
-from tests.kit import Admin, Certificates, Child, Cluster
+from tests.kit import Admin, Certificates, Child, Cluster, impatient_listener
 
 pytest_plugins = ["pyamqprpc.testing.plugin"]
 
@@ -64,6 +66,25 @@ def spawn(amqp_url):
     yield spawn
     for child in children:
         child.close()
+
+
+@pytest.fixture
+def slow_link(amqp_broker, amqp_url, needs_local_broker):
+    """Makes a throttled `Proxy` to this test's vhost.
+
+    The broker drops a connection on it when one write takes more than `send_timeout` seconds.
+    """
+    with ExitStack() as stack:
+
+        def slow_link(bytes_per_second, send_timeout=1):
+            port = stack.enter_context(impatient_listener(amqp_broker, send_timeout))
+            link = stack.enter_context(
+                Proxy(amqp_url.replace(f":{amqp_broker.port}/", f":{port}/"))
+            )
+            link.throttle(bytes_per_second)
+            return link
+
+        yield slow_link
 
 
 @pytest.fixture

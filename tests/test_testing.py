@@ -9,6 +9,7 @@ import socket
 import ssl
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -253,6 +254,18 @@ class TestProxy:
         assert self.passes(client, server)
         assert self.hears_nothing(client)
 
+    @pytest.mark.parametrize("direction", [1, -1], ids=["to the broker", "to the client"])
+    def test_a_throttled_proxy_keeps_to_its_rate_until_restored(self, link, direction):
+        sender, receiver = link.dial()[::direction]
+        link.throttle(10_000)
+        data, began = os.urandom(2**20), time.monotonic()
+        with ThreadPoolExecutor() as pool, receiver.makefile("rb") as stream:
+            pool.submit(sender.sendall, data)
+            start = stream.read(2100)
+            assert time.monotonic() - began >= 0.2
+            link.restore()  # the rest would take 100 s
+            assert start + pool.submit(stream.read, len(data) - 2100).result(30) == data
+
     @pytest.mark.parametrize("side", ["client", "broker"])
     def test_dropping_one_side_leaves_the_other_open_and_deaf(self, link, side):
         dropped, kept = link.dial()[:: 1 if side == "client" else -1]
@@ -358,6 +371,17 @@ class TestKit:
                 admin.delete_exchange("x")
                 binding.result(30)
                 assert admin.bindings() == []
+
+    @pytest.mark.filterwarnings("ignore:BlockingConnection:DeprecationWarning")
+    def test_the_broker_drops_a_slow_link_on_which_a_delivery_takes_too_long(
+        self, amqp_broker, admin, slow_link
+    ):
+        admin.declare_queue("q")
+        for _ in range(2):  # it is the write behind a large one that has to wait
+            admin.publish("", "q", b"x" * 2**21)
+        slow = Admin(amqp_broker, slow_link(1e6, send_timeout=0.2).url)
+        with pytest.raises(pika.exceptions.StreamLostError), slow.channel() as channel:
+            list(itertools.islice(channel.consume("q"), 2))
 
     def test_cluster_keeps_a_quorum_queue_through_the_death_of_one_node_and_of_all(self, cluster):
         first, second, third = map(Admin, cluster.nodes, cluster.urls)

@@ -1,11 +1,13 @@
 """A TCP link that fails on command."""
 
+import math
 import os
 import queue
 import select
 import socket
 import struct
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -14,6 +16,10 @@ from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from ._ports import LOOPBACK, reserve_port
+
+READ_BYTES = 2**18
+SLOW_BUFFER_BYTES = 2**16  # of a throttled socket; the kernel would otherwise take in megabytes
+SLOW_STEP = 0.01  # a throttled socket is read in pieces that take this many seconds
 
 
 @dataclass(eq=False)
@@ -24,6 +30,7 @@ class _End:
     to_broker: bool
     other: "_End | None" = None  # None once the other side is gone
     unsent: bytes = b""
+    read_at: float = 0.0  # a throttled socket is not read again before this time
 
 
 class Proxy:
@@ -48,6 +55,7 @@ class Proxy:
         self._ends: list[_End] = []
         self._listener: socket.socket | None = None
         self._silent = {True: False, False: False}  # by `_End.to_broker` of the receiving end
+        self._rate = math.inf  # in bytes a second
         self._closed = False
         self._orders: queue.SimpleQueue[tuple[Callable[[], None], Future[None]]]
         self._orders = queue.SimpleQueue()
@@ -78,6 +86,15 @@ class Proxy:
         """
         self._do(lambda: self._silent.update({True: to_broker, False: to_client}))
 
+    def throttle(self, bytes_per_second: float) -> None:
+        """Slow open and new connections down to this rate, each in each direction, until `restore`.
+
+        A faster sender is held up, as on a slow network.
+        """
+        if not bytes_per_second > 0:
+            raise ValueError(f"bytes_per_second must be above 0, not {bytes_per_second!r}")
+        self._do(lambda: self._set_rate(bytes_per_second))
+
     def drop_client_side(self) -> None:
         """Reset the clients. The broker's connections stay open and never hear anything again."""
         self._do(lambda: self._reset([end for end in self._ends if not end.to_broker]))
@@ -87,7 +104,8 @@ class Proxy:
         self._do(lambda: self._reset([end for end in self._ends if end.to_broker]))
 
     def restore(self) -> None:
-        """End `refuse` and `silence`. What was held back is delivered, as TCP would."""
+        """End `refuse`, `silence` and `throttle`. What was held back is delivered, as TCP would."""
+        self.throttle(math.inf)
         self.silence(to_broker=False, to_client=False)
         self._do(self._listen)
 
@@ -123,10 +141,12 @@ class Proxy:
             poll = select.poll()
             for sock in filter(None, [self._bell, self._listener]):
                 poll.register(sock, select.POLLIN)
+            now = time.monotonic()
             for end in self._ends:
                 if events := self._wanted(end):
                     poll.register(end.sock, events)
-            ready = dict(poll.poll())
+            pauses = [end.read_at - now for end in self._ends if end.read_at > now]
+            ready = dict(poll.poll(min(pauses) * 1000 if pauses else None))
             for end in list(self._ends):
                 if end.sock.fileno() not in ready:  # Also one that this round has closed.
                     continue
@@ -149,12 +169,13 @@ class Proxy:
     def _wanted(self, end: _End) -> int:
         # Not reading is what holds traffic back, and what passes back-pressure on.
         read = end.other is None or not (end.other.unsent or self._silent[end.other.to_broker])
+        read = read and end.read_at <= time.monotonic()
         write = end.unsent and not self._silent[end.to_broker]
         return (select.POLLIN if read else 0) | (select.POLLOUT if write else 0)
 
     def _read(self, end: _End) -> None:
         try:
-            data = end.sock.recv(2**18)
+            data = end.sock.recv(math.ceil(min(READ_BYTES, self._rate * SLOW_STEP)))
         except BlockingIOError:
             return
         except OSError:
@@ -166,6 +187,7 @@ class Proxy:
                     end.other.sock.shutdown(socket.SHUT_WR)
             self._forget(end)
         elif end.other:
+            end.read_at = time.monotonic() + len(data) / self._rate
             end.other.unsent = data
             self._write(end.other)
 
@@ -194,7 +216,18 @@ class Proxy:
         sock.setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._ends.append(_End(sock, to_broker))
+        self._limit_buffer(sock)
         return self._ends[-1]
+
+    def _set_rate(self, rate: float) -> None:
+        self._rate = rate
+        for end in self._ends:
+            end.read_at = 0.0
+            self._limit_buffer(end.sock)
+
+    def _limit_buffer(self, sock: socket.socket) -> None:
+        if self._rate < math.inf:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, SLOW_BUFFER_BYTES)
 
     def _reset(self, ends: list[_End]) -> None:
         for end in list(ends):

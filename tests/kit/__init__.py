@@ -4,6 +4,7 @@ from .admin import Admin
 from .checks import metric, resident_bytes, wait_until
 from .child import Child
 from .cluster import Cluster
+from .settings import broker_setting, impatient_listener
 from .tls import Certificates, TlsBroker
 
 __all__ = [
@@ -12,6 +13,8 @@ __all__ = [
     "Child",
     "Cluster",
     "TlsBroker",
+    "broker_setting",
+    "impatient_listener",
     "metric",
     "resident_bytes",
     "wait_until",
