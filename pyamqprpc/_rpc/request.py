@@ -2,7 +2,7 @@
 
 import os
 import time
-from contextvars import ContextVar
+from contextvars import Context, ContextVar, copy_context
 from typing import Any
 
 from pyamqprpc._errors import Error
@@ -48,3 +48,10 @@ def current_request() -> Request:
     if request is None:
         raise Error("current_request() works only inside an RPC method")
     return request
+
+
+def detached_context() -> Context:
+    """A copy of this thread's ``contextvars``, less the request that it may be running."""
+    context = copy_context()
+    context.run(running.set, None)
+    return context

@@ -66,7 +66,9 @@ class Method:
 class Dispatcher:
     """The first endpoint with the namespace, a version that fits and the method wins."""
 
-    def __init__(self, endpoints: Iterable[object], version: Any, namespace: Any) -> None:
+    def __init__(
+        self, endpoints: Iterable[object], version: Any, namespace: Any, raises: Any = ()
+    ) -> None:
         self._endpoints: list[tuple[str | None, tuple[int, ...], dict[str, Method]]] = []
         for endpoint in endpoints:
             own_version = getattr(endpoint, "rpc_version", None) or version

@@ -1,0 +1,116 @@
+"""Between values of an annotated type and plain JSON. pydantic converts; this checks its work."""
+
+import dataclasses
+import json
+from typing import Any
+
+import pydantic
+
+from pyamqprpc._errors import ConfigError
+
+# Dataclasses and TypedDicts inherit this. A pydantic model has its own.
+_CONFIG = pydantic.ConfigDict(
+    strict=True,
+    revalidate_instances="always",  # or a dataclass could hold anything
+    ser_json_bytes="base64",
+    val_json_bytes="base64",
+    ser_json_inf_nan="constants",  # which is refused later; the default would send null
+)
+_SCALAR_ERRORS = {"int_type", "float_type", "bool_type", "string_type"}
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+class Misfit(ValueError):
+    """A value does not fit its annotation. The text begins with the path to the faulty part."""
+
+
+class Converter:
+    """Converts values of one annotation. Any thread but the I/O thread may use it.
+
+    Models' validators are users' code, and may raise anything.
+    """
+
+    def __init__(self, annotation: Any, what: str) -> None:
+        """Raises a ``ConfigError`` that begins with ``what`` if pydantic cannot convert it."""
+        try:
+            # Inside a tuple, since pydantic takes no config for a dataclass at the top.
+            self._adapter: Any = pydantic.TypeAdapter(tuple[annotation], config=_CONFIG)
+            self._adapter.rebuild(raise_errors=True)  # an unresolved name would only fail later
+        except Exception as error:
+            reason = str(error).split("\n")[0].split(" Set `arbitrary")[0]
+            raise ConfigError(f"{what} cannot be converted to and from JSON: {reason}") from error
+
+    def dump(self, value: Any, name: str) -> Any:
+        """``value`` as plain JSON values. Raises ``Misfit`` unless ``load`` gives it back equal.
+
+        The result has yet to pass ``_json.dumps``, which refuses infinities and deep nesting.
+        """
+        try:
+            self._adapter.validate_python((value,))  # dumping alone would send True as the int 1
+            (plain,) = self._adapter.dump_python(
+                (value,), mode="json", by_alias=True, round_trip=True, warnings="error"
+            )
+        except pydantic.ValidationError as error:
+            raise _misfit(name, error) from None
+        except (ValueError, TypeError) as error:
+            raise Misfit(f"{name} cannot be sent: {' '.join(str(error).split()):.300}") from None
+        arriving = self.load(plain, name)
+        if arriving != value and (path := _changed(value, arriving)) is not None:
+            raise Misfit(
+                f"{name}{path} would not arrive as it is; JSON cannot hold it as that type"
+            )
+        return plain
+
+    def load(self, plain: Any, name: str) -> Any:
+        """The value of the annotated type that these plain JSON values stand for."""
+        text = _encode([plain])
+        try:
+            try:
+                return self._adapter.validate_json(text, strict=True)[0]
+            except pydantic.ValidationError as error:
+                if any(each["type"] in _SCALAR_ERRORS for each in error.errors()):
+                    raise
+                # A model's "before" validator hands on Python values, among which strict mode
+                # takes no text for a UUID or a date. So leave the rest to the model's own config.
+                return self._adapter.validate_json(text)[0]
+        except pydantic.ValidationError as error:
+            raise _misfit(name, error) from None
+
+
+def _misfit(name: str, error: pydantic.ValidationError) -> Misfit:
+    """The values are left out, since they may be secrets."""
+    faults = [
+        f"{name}{''.join(map(_step, each['loc'][1:]))}: {each['msg']}"
+        for each in error.errors(include_url=False)[:3]
+    ]
+    return Misfit("; ".join(f"{fault:.300}" for fault in faults))
+
+
+def _step(key: object) -> str:
+    return f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{key!r}]"
+
+
+def _changed(sent: Any, arriving: Any) -> str | None:
+    """The path to the first real difference. A tuple under ``Any`` may arrive as a list."""
+    if sent == arriving:
+        return None
+    ours, theirs = _parts(sent), _parts(arriving)
+    same_kind = type(sent) is type(arriving) or isinstance(sent, (list, tuple, dict))
+    if ours is None or theirs is None or not same_kind or ours.keys() != theirs.keys():
+        return ""
+    for key, part in ours.items():
+        if (path := _changed(part, theirs[key])) is not None:
+            return _step(key) + path
+    return None
+
+
+def _parts(value: Any) -> dict[Any, Any] | None:
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, (list, tuple)):
+        return dict(enumerate(value))
+    if isinstance(value, pydantic.BaseModel):
+        return dict(value)
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None
