@@ -6,6 +6,7 @@ from typing import Any
 from ._errors import ConfigError
 
 MAX_SECONDS = 30 * 24 * 3600  # RabbitMQ refuses an expiration much beyond this
+FOR_GOOD = 50 * 365 * 24 * 3600
 
 
 def name(what: str, value: object, limit: int) -> str:
@@ -29,6 +30,11 @@ def seconds(what: str, value: object, *, zero: bool = False) -> float:
             return value
     least = "from 0" if zero else "above 0"
     raise ConfigError(f"{what} must be a number of seconds {least} up to 30 days, not {value!r}")
+
+
+def close_timeout(value: object) -> float:
+    """``None`` waits for good, which is a time that the waits of ``threading`` can still take."""
+    return FOR_GOOD if value is None else seconds("timeout", value, zero=True)
 
 
 def whole(what: str, value: object, least: int, most: int) -> int:

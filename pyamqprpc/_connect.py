@@ -1,32 +1,37 @@
 """``connect``, which makes a bus."""
 
 import ssl
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Literal
 
 from prometheus_client import REGISTRY, CollectorRegistry
 
-from . import _metrics, _settings
+from . import _forks, _metrics, _settings
 from ._bus import Bus
 from ._errors import ConfigError
+from ._rpc.middleware import Middleware
 
 
 def connect(
-    url: str | Sequence[str] | None = None,
+    url: str | Sequence[str] | Callable[[], str | Sequence[str]] | None = None,
     *,
     exchange: str = "pyamqprpc",
-    routing: str = "direct",
-    queues: str | None = None,
+    routing: Literal["direct", "topic"] = "direct",
+    queues: Literal["durable", "quorum", "transient"] | None = None,
     heartbeat: int = 10,
     connect_timeout: float = 30,
     max_message_bytes: int = 16 * 2**20,
     ssl_context: ssl.SSLContext | None = None,
     registry: CollectorRegistry = REGISTRY,
     name: str | None = None,
+    server_middleware: Sequence[Middleware] = (),
+    client_middleware: Sequence[Middleware] = (),
 ) -> Bus:
     """Connect to a broker, and stay connected until the bus is closed.
 
     :param url: One URL, a list of them, or oslo's multi-host form. The default is
-        ``$PYAMQPRPC_URL``, and then localhost.
+        ``$PYAMQPRPC_URL``, and then localhost. A function that returns one of these is asked
+        again before each attempt to connect, so that a password can change.
     :param exchange: The RPC exchange, and the prefix of the exchanges for events.
     :param routing: ``"direct"`` for an exchange per type, or ``"topic"`` for one exchange.
     :param queues: ``"durable"``, ``"quorum"`` or ``"transient"``, for the queues that servers
@@ -38,7 +43,10 @@ def connect(
     :param ssl_context: For a private CA or a client certificate.
     :param registry: Where the Prometheus metrics go.
     :param name: The connection's name in the broker's tools.
+    :param server_middleware: Wraps every request that this bus serves; the first is outermost.
+    :param client_middleware: Wraps every request that it sends.
     """
+    _forks.check()
     if not isinstance(registry, CollectorRegistry):
         raise ConfigError(f"registry must be a CollectorRegistry, not {registry!r:.80}")
     settings = _settings.read(
@@ -51,6 +59,8 @@ def connect(
         max_message_bytes=max_message_bytes,
         ssl_context=ssl_context,
         name=name,
+        server_middleware=server_middleware,
+        client_middleware=client_middleware,
     )
     bus = Bus(settings, _metrics.of(registry))
     try:
@@ -58,6 +68,7 @@ def connect(
         io.started.wait()
         if io.failure:
             raise io.failure
+        bus._lifecycle.require("open")
     except BaseException:
         bus.close(timeout=1)
         raise

@@ -2,13 +2,12 @@
 
 import contextlib
 import multiprocessing.util
-import os
+import queue
 import threading
 from collections.abc import Iterator
-from queue import Empty, SimpleQueue
 from typing import TypeVar
 
-from . import _checks, _signals, _threads
+from . import _checks, _forks, _signals, _threads
 from ._amqp.io_thread import IOThread
 from ._errors import Closed
 from ._metrics import Metrics
@@ -17,7 +16,7 @@ from ._push.watching.event_queue import EventQueue
 from ._rpc.calling.caller import Caller
 from ._rpc.serving.server import Server
 from ._settings import Settings
-from ._shutdown import Part, Shutdown
+from ._shutdown import Attached, Part, Shutdown
 
 EXIT_TIMEOUT = 30  # for a bus that is still open when the process exits
 HANDLER_WAIT = (
@@ -28,7 +27,10 @@ P = TypeVar("P", bound=Part)
 
 
 class Lifecycle:
-    """Any thread may use it. ``_lock`` guards ``_state``, ``_caller`` and ``_parts``."""
+    """Any thread may use it. ``_lock`` guards the state, the caller, parts and attachments.
+
+    Each entry checks for a fork first, since a child must not touch what its parent has left.
+    """
 
     event_queue: EventQueue  # made together with the I/O thread
 
@@ -44,8 +46,9 @@ class Lifecycle:
         self._lock = threading.RLock()  # a signal handler may close the bus
         self._caller: Caller | None = None
         self._closer: threading.Thread | None = None  # the thread that is closing the bus
+        self._attached: dict[Attached, None] = {}
         self._signalled = False
-        self._waiters: set[SimpleQueue[None]] = set()
+        self._waiters: set[queue.SimpleQueue[None]] = set()
         self._done = threading.Event()
 
     def _on_fork(self) -> None:
@@ -60,30 +63,44 @@ class Lifecycle:
 
     @property
     def connected(self) -> bool:
+        _forks.check()
         return self._caller is not None and self._caller.io.connection is not None
 
+    def holds_requests(self) -> bool:
+        """Whether a server has unacked requests. It takes no lock, so the I/O thread may ask."""
+        return any(getattr(part, "_holds_requests", False) for part in self._parts.copy())
+
     def require(self, *states: str) -> None:
+        _forks.check()
         if self._state not in states:
-            raise Closed(f"the bus on {self._settings.brokers} is closed")
+            io = self._caller.io if self._caller else None
+            text = f"the bus on {self._settings.brokers} is closed{io.crash_note if io else ''}"
+            raise Closed(text) from (io.crash if io else None)
 
     def caller(self, must_connect: bool = False) -> Caller:
         """This process's caller, and through it its I/O thread, which is started if need be."""
+        _forks.check()
         if self._caller is None:
             with self._lock:
                 if self._caller is None:
                     self.require("open")
-                    io = IOThread(self._settings, self._metrics, must_connect=must_connect)
+                    io = IOThread(
+                        self._settings, self._metrics, self._on_crash, must_connect=must_connect
+                    )
                     self.event_queue = EventQueue(io)
                     # Unlike atexit, this also runs when a multiprocessing child exits.
                     self._at_exit = multiprocessing.util.Finalize(
                         None, self.close, (EXIT_TIMEOUT, False, True), exitpriority=20
                     )
                     self._caller = Caller(io)
+        elif self._caller.io.crash:
+            self.require()
         return self._caller
 
     @contextlib.contextmanager
     def adding(self) -> Iterator[IOThread]:
         """Make a part and ``add`` it within this block, so that no close can miss it."""
+        _forks.check()
         with self._lock:
             self.require("open")
             yield self.caller().io
@@ -91,6 +108,19 @@ class Lifecycle:
     def add(self, part: P) -> P:
         self._parts[part] = None
         return part
+
+    def attach(self, close: Attached) -> None:
+        """Have the close of the bus call this, after servers drain and before publishers flush.
+
+        A forked child forgets it.
+        """
+        with self.adding():
+            self._attached[close] = None
+
+    def detach(self, close: Attached) -> None:
+        _forks.check()
+        with self._lock:
+            self._attached.pop(close, None)
 
     @contextlib.contextmanager
     def starting(self, part: Part) -> Iterator[None]:
@@ -104,7 +134,8 @@ class Lifecycle:
             raise
 
     def wait(self) -> None:
-        wake: SimpleQueue[None] = SimpleQueue()  # unlike an Event, safe in a signal handler
+        _forks.check()
+        wake: queue.SimpleQueue[None] = queue.SimpleQueue()  # safe in a signal handler
 
         def on_signal() -> None:
             self._signalled = True
@@ -115,14 +146,18 @@ class Lifecycle:
             with _signals.catching(on_signal):
                 while not self._done.is_set():
                     # The kernel may hand a signal to another thread, which would not wake this one.
-                    with contextlib.suppress(Empty):
-                        return wake.get(timeout=0.1)
+                    with contextlib.suppress(queue.Empty):
+                        wake.get(timeout=0.1)
+                        break
         finally:
             self._waiters.discard(wake)
+        if self._caller and self._caller.io.crash:
+            self.require()
 
-    def close(self, timeout: float, clean: bool, exiting: bool = False) -> None:
+    def close(self, timeout: float | None, clean: bool, exiting: bool = False) -> None:
         """The first call closes the bus, and later ones wait for that."""
-        _checks.seconds("timeout", timeout, zero=True)
+        _forks.check()
+        timeout = _checks.close_timeout(timeout)
         in_handler = self._holds_a_lock()
         with self._lock:
             is_first, caller, parts = self._state == "open", self._caller, list(self._parts)
@@ -140,9 +175,10 @@ class Lifecycle:
         if not _threads.is_ours() and self._closer is not threading.current_thread():
             self._done.wait(min(timeout, HANDLER_WAIT) if in_handler else timeout)
 
-    def close_part(self, part: Part, timeout: float, clean: bool = True) -> None:
+    def close_part(self, part: Part, timeout: float | None, clean: bool = True) -> None:
         """Close one server, watch or publisher, the last together with its server of fetches."""
-        _checks.seconds("timeout", timeout, zero=True)
+        _forks.check()
+        timeout = _checks.close_timeout(timeout)
         parts: list[Part] = [part]
         if isinstance(part, Publisher) and part._server:
             parts.append(part._server)
@@ -166,11 +202,18 @@ class Lifecycle:
     def _close(self, shutdown: Shutdown, parts: list[Part], caller: Caller) -> None:
         self._closer = threading.current_thread()
         try:
-            shutdown.close_bus(parts, caller)
+            shutdown.close_bus(parts, list(self._attached), caller)
         finally:
             self._at_exit.cancel()
             self._finished()
         shutdown.wait_for_callbacks(caller)
+
+    def _on_crash(self, io: IOThread) -> None:
+        """The dying I/O thread closes the bus, without waiting for anything."""
+        with self._lock:
+            self._state, caller, parts = "closed", self._caller, list(self._parts)
+        if caller:
+            self._close(Shutdown(io, 0, clean=False), parts, caller)
 
     def _holds_a_lock(self) -> bool:
         """Whether this thread holds a lock that closing needs, as it can under a signal handler."""
@@ -180,7 +223,7 @@ class Lifecycle:
 
     def _finished(self) -> None:
         self._state = "closed"
-        self._parts = {}
+        self._parts, self._attached = {}, {}
         _open_buses.discard(self)
         self._done.set()
         for wake in self._waiters.copy():
@@ -199,4 +242,4 @@ def _after_fork() -> None:
         lifecycle._on_fork()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+_forks.on_fork(_after_fork)

@@ -1,15 +1,15 @@
 """Threads for users' code."""
 
-import logging
+import os
+import queue
 import threading
-import time
 from collections.abc import Callable
-from queue import SimpleQueue
 from typing import Any
 
-from . import _threads
+from . import _logs, _threads
+from ._clock import monotonic
 
-_log = logging.getLogger(__name__)
+_log = _logs.get(__name__)
 
 
 class Pool:
@@ -22,10 +22,12 @@ class Pool:
     def __init__(self, name: str, size: int) -> None:
         self._name = name
         self._size = size
-        self._tasks: SimpleQueue[tuple[Callable[..., None], tuple[Any, ...]] | None] = SimpleQueue()
+        self._tasks: queue.SimpleQueue[tuple[Callable[..., None], tuple[Any, ...]] | None]
+        self._tasks = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._finished: list[int] = []  # how many tasks each thread has finished
         self._submitted = 0
+        self._pid = os.getpid()  # green threads live on in a forked child, and must not work there
         self._inside = threading.local()  # a thread may run before it is in `_threads`
 
     @property
@@ -57,14 +59,14 @@ class Pool:
             self._tasks.put(None)
 
     def join(self, timeout: float) -> None:
-        deadline = time.monotonic() + timeout
+        deadline = monotonic() + timeout
         for thread in self._threads:
             if thread is not threading.current_thread():
-                thread.join(max(0, deadline - time.monotonic()))
+                thread.join(max(0, deadline - monotonic()))
 
     def _work(self, index: int) -> None:
         self._inside.index = index
-        while item := self._tasks.get():
+        while (item := self._tasks.get()) and os.getpid() == self._pid:
             try:
                 item[0](*item[1])
             except BaseException:

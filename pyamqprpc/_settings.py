@@ -1,21 +1,27 @@
 """The options of ``connect`` and of its URL, checked and merged."""
 
+import functools
 import os
 import random
 import re
 import ssl
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from . import _checks, _timings, _url
 from ._amqp import rabbitmq
 from ._errors import ConfigError
+from ._rpc.middleware import Middleware
 
 MAX_EXCHANGE_BYTES = 100
+
+Urls = str | Sequence[str]
 
 _TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
 )
+_TLS_FILES = ("ssl_ca_file", "ssl_cert_file", "ssl_key_file")
 _TLS_VERSIONS = {"tlsv1_2": ssl.TLSVersion.TLSv1_2, "tlsv1_3": ssl.TLSVersion.TLSv1_3}
 # These tune oslo's own threads, retries and private queues; none changes what a peer sees.
 _OSLO_ONLY = (
@@ -65,15 +71,34 @@ class Settings:
     connect_timeout: float
     max_message_bytes: int
     name: str | None
+    server_middleware: tuple[Middleware, ...]
+    client_middleware: tuple[Middleware, ...]
     timings: _timings.Timings
+    #: For a URL that is a function or that names TLS files, reads them again.
+    read_again: "Callable[[], Settings] | None" = None
 
     @property
     def brokers(self) -> str:
         return ", ".join(map(str, self.addresses))
 
 
-def read(
-    url: str | Sequence[str] | None,
+def read(url: Urls | Callable[[], Urls] | None, **options: Any) -> Settings:
+    """``options`` are those of ``_merge``."""
+    if url is None:
+        url = os.environ.get("PYAMQPRPC_URL", "").strip() or "amqp://localhost"
+    try:
+        given = url() if callable(url) else url
+    except Exception as error:
+        raise ConfigError(f"the URL's function raised {type(error).__name__}") from error
+    brokers = _url.parse(given)
+    settings = _merge(brokers, **options)
+    if callable(url) or any(option in brokers.options for option in _TLS_FILES):
+        return replace(settings, read_again=functools.partial(read, url, **options))
+    return settings
+
+
+def _merge(
+    brokers: _url.Brokers,
     *,
     exchange: str,
     routing: str,
@@ -83,12 +108,11 @@ def read(
     max_message_bytes: int,
     ssl_context: ssl.SSLContext | None,
     name: str | None,
+    server_middleware: Sequence[Middleware] = (),
+    client_middleware: Sequence[Middleware] = (),
 ) -> Settings:
     _checks.choice("routing", routing, ("direct", "topic"))
     _checks.choice("queues", queues, ("durable", "quorum", "transient", None))
-    if url is None:
-        url = os.environ.get("PYAMQPRPC_URL", "").strip() or "amqp://localhost"
-    brokers = _url.parse(url)
     query = _Query(brokers.options)
     addresses = list(brokers.addresses)
     if brokers.oslo:
@@ -111,6 +135,8 @@ def read(
         connect_timeout=_checks.seconds("connect_timeout", connect_timeout),
         max_message_bytes=_checks.whole("max_message_bytes", max_message_bytes, 1024, 2**29),
         name=None if name is None else _checks.name("name", name, 255),
+        server_middleware=_middleware("server_middleware", server_middleware),
+        client_middleware=_middleware("client_middleware", client_middleware),
         timings=_timings.injected.get() or _timings.Timings(),
     )
     for key in query.unread:
@@ -120,6 +146,12 @@ def read(
             where = "" if brokers.oslo else " with amqp:// (oslo's options need rabbit://)"
             raise ConfigError(f"the broker URL has {what}, which is not supported{where}")
     return settings
+
+
+def _middleware(what: str, given: Sequence[Middleware]) -> tuple[Middleware, ...]:
+    if not isinstance(given, (list, tuple)) or not all(map(callable, given)):
+        raise ConfigError(f"{what} must be a list of functions, not {given!r:.80}")
+    return tuple(given)
 
 
 class _Query:
@@ -145,7 +177,7 @@ class _Query:
 
 
 def _tls_context(tls: bool, given: object, query: _Query) -> ssl.SSLContext | None:
-    ca, cert, key = (query.text(f"ssl_{kind}_file") for kind in ("ca", "cert", "key"))
+    ca, cert, key = map(query.text, _TLS_FILES)
     least = _TLS_VERSIONS.get((query.text("ssl_version") or "TLSv1_2").lower())
     if least is None:
         raise ConfigError("ssl_version in the broker URL must be TLSv1_2 or TLSv1_3")

@@ -3,19 +3,23 @@
 import math
 import sys
 import threading
-import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
+from . import _logs
 from ._amqp.io_thread import IOThread
+from ._clock import monotonic
 from ._push.publishing.publisher import Publisher
 from ._push.watching.watch import Watch
 from ._rpc.calling.caller import Caller
 from ._rpc.serving.server import Server
 
 JOIN = 0.2  # how long to wait for a thread that should be ending already
+LOG_WAIT = 0.5  # how long to wait for log handlers
 MARGIN = 0.05  # the very end of the timeout, kept for dropping the connection
 
 Part = Server | Publisher | Watch
+#: Stops something that feeds publishers. It gets the seconds that it may take, and may be repeated.
+Attached = Callable[[float], None]
 
 
 class Shutdown:
@@ -33,20 +37,25 @@ class Shutdown:
         self._gave_up_at = -math.inf  # when we last stopped waiting for a silent broker
         self._set_timeout(timeout)
 
-    def close_bus(self, parts: Collection[Part], caller: Caller) -> None:
+    def close_bus(
+        self, parts: Collection[Part], attached: Collection[Attached], caller: Caller
+    ) -> None:
         try:
-            self._close_all(parts, caller)
+            self._close_all(parts, attached, caller)
         except BaseException:  # Ctrl-C ends the waiting, but futures and threads must still end
             self._clean = False
             self._set_timeout(0)
-            self._close_all(parts, caller)
+            self._close_all(parts, attached, caller)
             raise
         finally:
             self._io.stop(abort=True)
-            self._io.thread.join(JOIN)
+            if not self._io.crash:
+                self._io.thread.join(JOIN)
 
-    def _close_all(self, parts: Collection[Part], caller: Caller) -> None:
-        self.close_parts(parts)
+    def _close_all(
+        self, parts: Collection[Part], attached: Collection[Attached], caller: Caller
+    ) -> None:
+        self.close_parts(parts, attached)
 
         # Send the requests that are still unsent, end every call, and delete the reply queue.
         flushed, deleted = threading.Event(), threading.Event()
@@ -61,7 +70,7 @@ class Shutdown:
         self._io.stop()
         self._wait_for_broker(self._io.stopped)
 
-    def close_parts(self, parts: Collection[Part]) -> None:
+    def close_parts(self, parts: Collection[Part], attached: Collection[Attached] = ()) -> None:
         """Servers go first, since their methods may still watch, publish and call."""
         io = self._io
         services = [part._service for part in parts if isinstance(part, Server)]
@@ -92,6 +101,9 @@ class Shutdown:
             self._wait_for_work(watch._stopped)
             watch._syncer.pool.join(self._join_time)  # a fetch that hangs must not hold us up
 
+        for close in attached:
+            close(self._work_time)
+
         # Publishers flush. Unless the close is clean, they tell their watchers to resync.
         for publisher in publishers:
             is_first_close, buffer = publisher._stop(), publisher._buffer
@@ -103,23 +115,24 @@ class Shutdown:
                 self._wait_for_broker(buffer.closed)
 
     def wait_for_callbacks(self, caller: Caller) -> None:
-        """The last step, once the bus counts as closed: done-callbacks may still be running."""
+        """The last step, once the bus counts as closed: callbacks and logs may be under way."""
         caller.callbacks.join(max(self._work_time, self._join_time))
+        _logs.flush(max(min(self._work_time, LOG_WAIT), self._join_time))
 
     def _set_timeout(self, timeout: float) -> None:
-        now, reserve = time.monotonic(), self._io.timings.close_reserve
+        now, reserve = monotonic(), self._io.timings.close_reserve
         self._work_until = now + max(timeout - reserve, timeout / 2)
         self._end = now + max(timeout, reserve) - MARGIN
 
     @property
     def _work_time(self) -> float:
         """How long users' code may still take."""
-        return max(0, self._work_until - time.monotonic())
+        return max(0, self._work_until - monotonic())
 
     @property
     def _join_time(self) -> float:
         """How long to wait for a thread that should be ending already."""
-        return min(JOIN, max(0.01, self._end - time.monotonic()))
+        return 0 if self._io.crash else min(JOIN, max(0.01, self._end - monotonic()))
 
     def _wait_for_work(self, done: threading.Event) -> bool:
         """Wait for users' code, up to the timeout."""
@@ -134,12 +147,12 @@ class Shutdown:
 
     def _wait_for_broker(self, done: threading.Event) -> bool:
         """Wait for the broker to answer, but only while it shows signs of life."""
-        io, began = self._io, time.monotonic()
-        if io.heard_at < self._gave_up_at:  # an earlier step has already waited out this silence
+        io, began = self._io, monotonic()
+        if io.crash or io.heard_at < self._gave_up_at:  # an earlier step waited out this silence
             return done.is_set()
         until = max(self._work_until, (began + self._end) / 2)  # later steps need time too
-        while not done.wait(min(0.02, max(0, until - time.monotonic()))):
-            now = time.monotonic()
+        while not done.wait(min(0.02, max(0, until - monotonic()))):
+            now = monotonic()
             if now > max(began, io.heard_at) + io.timings.close_silence:
                 self._gave_up_at = now
                 break

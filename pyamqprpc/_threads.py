@@ -4,29 +4,28 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-_current = threading.local()
+# An attribute of the thread. A `threading.local` that was made before gevent or eventlet patched
+# the process would be shared by all of its green threads.
+_MARK = "_pyamqprpc_name"
 
 
 def new(
     name: str, target: Callable[..., object], *args: Any, daemon: bool = True
 ) -> threading.Thread:
     """A thread called ``pyamqprpc-<name>``, which has not been started."""
-
-    def run() -> None:
-        _current.name = name
-        target(*args)
-
-    return threading.Thread(target=run, name=f"pyamqprpc-{name}", daemon=daemon)
+    thread = threading.Thread(target=target, args=args, name=f"pyamqprpc-{name}", daemon=daemon)
+    setattr(thread, _MARK, name)
+    return thread
 
 
 def is_ours() -> bool:
     """Whether the library started the current thread."""
-    return hasattr(_current, "name")
+    return hasattr(threading.current_thread(), _MARK)
 
 
 def is_io() -> bool:
     """Whether the current thread is the I/O thread of some bus."""
-    return getattr(_current, "name", None) == "io"
+    return getattr(threading.current_thread(), _MARK, None) == "io"
 
 
 def holds(lock: Any) -> bool:

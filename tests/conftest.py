@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import HealthCheck, settings
 
-from pyamqprpc import _timings
+from pyamqprpc import _logs, _timings
 from pyamqprpc.testing import Proxy
 from pyamqprpc.testing._broker import find_backend
 from tests.kit import Admin, Certificates, Child, Cluster, impatient_listener
@@ -44,6 +44,22 @@ def timings():
     token = _timings.injected.set(_timings.Timings())
     yield _timings.injected.get()
     _timings.injected.reset(token)
+
+
+class _WaitingLogCapture(pytest.LogCaptureFixture):
+    @property
+    def handler(self):
+        _logs.wait(30)
+        return super().handler
+
+
+@pytest.fixture
+def caplog(caplog):
+    """pytest's own, but it first waits for the thread that hands on what the I/O thread logs."""
+    _logs.flush(30)  # so that no earlier test's warnings count as repeats
+    caplog.clear()
+    caplog.__class__ = _WaitingLogCapture
+    return caplog
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """One AMQP channel, on which nothing waits: requests are pipelined."""
 
 import itertools
-import logging
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -9,13 +8,18 @@ from typing import Any, NamedTuple
 
 from pika import spec
 
+from pyamqprpc import _logs
+from pyamqprpc._clock import monotonic
+
 from . import frames, rabbitmq
-from .entities import LINK_LOST, NOT_FOUND, Exchange, Queue, Refused
+from .entities import AT_LIMIT, LINK_LOST, NOT_FOUND, Exchange, Queue, Refused
+from .limits import Limits
 from .tasks import Clock, Promise, Timer
 
-_log = logging.getLogger(__name__)
+_log = _logs.get(__name__)
 
 LINGER = 30.0  # how long a channel's number stays taken while a close may still be answered
+HEAD_BYTES = 4096  # how much of its body a `PartialDelivery` has
 
 
 class Output:
@@ -36,6 +40,25 @@ class Delivery(NamedTuple):
     body: bytes
 
 
+class PartialDelivery(NamedTuple):
+    """A delivery in the middle of which the connection ended."""
+
+    size: int  # of the whole body
+    received: int  # how much of that had arrived
+    head: bytes  # its first bytes
+    redelivered: bool
+    exchange: bytes
+    key: bytes
+    properties: bytes
+
+
+class _Consumer(NamedTuple):
+    on_delivery: Callable[[Delivery], None]
+    auto_ack: bool
+    on_cancel: Callable[[], None] | None
+    on_cut: Callable[[PartialDelivery], None] | None
+
+
 class Channel:
     """Only the I/O thread uses it. Leaving its ``with`` block closes it.
 
@@ -44,10 +67,16 @@ class Channel:
     """
 
     def __init__(
-        self, number: int, output: Output, clock: Clock, on_released: Callable[["Channel"], None]
+        self,
+        number: int,
+        output: Output,
+        clock: Clock,
+        limits: Limits,
+        on_released: Callable[["Channel"], None],
     ) -> None:
         self._output = output
         self._clock = clock
+        self._limits = limits
         self._on_released = on_released
         self.number = number
         self.error: Refused | None = None  # set once it is closed
@@ -58,7 +87,7 @@ class Channel:
         # Awaited answers, by their method id. The queue, not the channel, answers a consume or a
         # cancel, so the answers to later requests of other kinds can overtake those.
         self._answers: defaultdict[int, deque[Promise[Any]]] = defaultdict(deque)
-        self._consumers: dict[bytes, tuple[Callable[[Delivery], None], bool]] = {}
+        self._consumers: dict[bytes, _Consumer] = {}
         self._consumer_numbers = itertools.count()
         self._woken: Promise[None] = Promise()
         self._unacked: dict[int, None] = {}  # in the order of delivery
@@ -66,7 +95,7 @@ class Channel:
         self._method = self._properties = b""  # of the message being received
         self._pieces: list[bytes] = []
         self._missing = 0  # bytes of its body that are yet to come
-        self._request(spec.Channel.Open())
+        self.opened = self._request(spec.Channel.Open())
 
     def __enter__(self) -> "Channel":
         return self
@@ -115,10 +144,22 @@ class Channel:
         *,
         auto_ack: bool = False,
         priority: int = 0,
+        on_cancel: Callable[[], None] | None = None,
+        on_cut: Callable[[PartialDelivery], None] | None = None,
     ) -> tuple[str, Promise[Any]]:
-        """Returns the consumer's tag, and the promise of the broker's answer."""
+        """Returns the consumer's tag, and the promise of the broker's answer.
+
+        The broker cancels a consumer whose queue is deleted, or, from RabbitMQ 4.3, that has held a
+        delivery for too long. That closes the channel, unless there is an ``on_cancel``; then what
+        was delivered can still be acked. ``on_cut`` hears of a connection that ends in the middle
+        of a delivery, before the channel is closed.
+        """
         tag = f"{next(self._consumer_numbers)}"
-        self._consumers[tag.encode()] = (on_delivery, auto_ack)
+        if len(self._consumers) >= (most := self._limits.consumers(monotonic())):
+            refused: Promise[Any] = Promise()
+            refused.fail(Refused(AT_LIMIT, f"the broker's limit is {most} consumers per channel"))
+            return tag, refused
+        self._consumers[tag.encode()] = _Consumer(on_delivery, auto_ack, on_cancel, on_cut)
         arguments = rabbitmq.consumer_priority(priority)
         return tag, self._request(
             spec.Basic.Consume(0, queue, tag, False, auto_ack, arguments=arguments)
@@ -195,6 +236,25 @@ class Channel:
         self._mark_closed(error)
         self.closed.resolve(None)
 
+    def cut(self, unfinished: bytes) -> None:
+        """The connection has ended, with this much of a further body frame received."""
+        if not self._missing or self._method[:4] != frames.DELIVER:
+            return
+        name, _, redelivered, exchange, key = frames.read_deliver(self._method)
+        consumer = self._consumers.get(name)
+        if consumer and consumer.on_cut:
+            pieces = [*self._pieces, unfinished[: self._missing]]
+            size, received = sum(map(len, self._pieces)) + self._missing, sum(map(len, pieces))
+            head = b"".join(piece[:HEAD_BYTES] for piece in pieces[:2])[:HEAD_BYTES]
+            try:
+                consumer.on_cut(
+                    PartialDelivery(
+                        size, received, head, redelivered, exchange, key, self._properties
+                    )
+                )
+            except Exception:
+                _log.exception("could not handle a delivery that was cut short")
+
     def _send(self, request: Any) -> None:
         if not self.error:
             self._output.frames.append(frames.method(self.number, request))
@@ -240,7 +300,9 @@ class Channel:
         if method.NAME == "Channel.Close":
             answer = spec.Channel.CloseOk()  # type: ignore[no-untyped-call, unused-ignore]
             self._output.frames.append(frames.method(self.number, answer))
-            refusal = Refused(method.reply_code, str(method.reply_text))
+            text = method.reply_text  # pika leaves it as bytes if it was cut within a character
+            text = text.decode(errors="replace") if isinstance(text, bytes) else text
+            refusal = Refused(AT_LIMIT if rabbitmq.is_limit(text) else method.reply_code, text)
             if self.error:  # it crossed our own close, which may or may not be answered
                 self.closed.resolve(None)
                 Timer(self._clock, lambda: self.release(refusal)).set_in(LINGER)
@@ -250,7 +312,10 @@ class Channel:
             if self.error:  # else it is for an earlier channel of this number
                 self.release(self.error)
         elif method.NAME == "Basic.Cancel":
-            if method.consumer_tag.encode() in self._consumers:
+            consumer = self._consumers.pop(method.consumer_tag.encode(), None)
+            if consumer and consumer.on_cancel:
+                consumer.on_cancel()
+            elif consumer:
                 self._close(Refused(NOT_FOUND, "the broker deleted its queue, or cancelled it"))
         elif answers := self._answers.get(method.INDEX):
             answers.popleft().resolve(method)
@@ -259,19 +324,15 @@ class Channel:
         if method[:4] == frames.RETURN:
             self.on_return(frames.read_returned_key(method), body)
             return
-        at = 5 + method[4]
-        consumer = self._consumers.get(method[5:at])
+        name, tag, redelivered, exchange, key = frames.read_deliver(method)
+        consumer = self._consumers.get(name)
         if consumer is None:
             return
-        on_delivery, auto_ack = consumer
-        (tag,) = frames.LONG.unpack_from(method, at)
-        end = at + 10 + method[at + 9]
-        exchange, key = method[at + 10 : end], method[end + 1 :]
-        if not auto_ack:
+        if not consumer.auto_ack:
             self._unacked[tag] = None
         try:
-            on_delivery(
-                Delivery(self, tag, method[at + 8] == 1, exchange, key, self._properties, body)
+            consumer.on_delivery(
+                Delivery(self, tag, redelivered, exchange, key, self._properties, body)
             )
         except Exception:
             _log.exception("dropped a message that could not be handled")

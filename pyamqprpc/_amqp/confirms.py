@@ -2,22 +2,26 @@
 
 import itertools
 import math
-import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Protocol
 
+from pyamqprpc import _logs
+from pyamqprpc._clock import monotonic
 from pyamqprpc._timings import Timings
 
-from . import frames, rabbitmq
+from . import frames, refusals
 from .channel import Channel
 from .connection import Connection
-from .entities import ACCESS_REFUSED, NOT_FOUND, Refused
+from .entities import AT_LIMIT, Refused
 from .message import Message, PublishOutcome
 from .tasks import Clock, Task, Timer
 
+_log = _logs.get(__name__)
+
 WINDOW_MESSAGES = 2048  # how many may be written and unconfirmed
 DRAIN = 0.5  # the longest that writing pauses for a change of channel, and the least between two
+REOPEN_AFTER = 0.25  # when a channel could not be opened
 
 
 class Scheduler(Protocol):
@@ -46,8 +50,16 @@ class ConfirmedPublisher:
         exchange: str,
         prepare: Callable[[Connection], Awaitable[bool | None]] | None = None,
         window: int = WINDOW_MESSAGES,
+        *,
+        guard_keys: bool = False,
     ) -> None:
-        """``prepare`` runs before each new channel. It returns false if there is no exchange."""
+        """``prepare`` runs before each new channel. It returns false if there is no exchange.
+
+        ``guard_keys`` is for a topic exchange and messages that must not be sent twice: see
+        ``KeyGuard``.
+        """
+        self.trouble = ""  # why it has no channel, while it cannot get one
+        self._guard = refusals.KeyGuard() if guard_keys else None
         self._window = window
         self._io = io
         self._exchange = exchange.encode()
@@ -59,7 +71,9 @@ class ConfirmedPublisher:
         self._returned: set[int] = set()
         self._bytes = 0  # of the unconfirmed messages
         self._last_tag = 0
+        self._confirmed_any = False  # on this channel
         self._drain_until = 0.0
+        self._wakeup = Timer(io.clock, lambda: None)  # has the I/O thread call `write` again
 
     @property
     def backlog(self) -> int:
@@ -77,6 +91,13 @@ class ConfirmedPublisher:
         """Give up the channel, so that the next message runs ``prepare`` again."""
         if self._channel:
             self._channel.close()
+
+    def give_channel_back(self) -> None:
+        """The connection is short of channels. A channel that is new is first put to use."""
+        if self._unconfirmed:
+            self._drain()
+        elif self._last_tag or not self._unsent:
+            self.reopen()
 
     def close(self) -> None:
         self._unsent.clear()
@@ -96,8 +117,13 @@ class ConfirmedPublisher:
             if unsent and not (self._opening and self._opening.active):
                 self._opening = self._io.spawn(self._open(connection))
             return
-        window_bytes = self._io.timings.unconfirmed_bytes
+        window_bytes, guard = self._io.timings.unconfirmed_bytes, self._guard
         while unsent and len(unconfirmed) < self._window and self._bytes < window_bytes:
+            if guard and (key := next(iter(unsent)).key) not in guard.known:
+                oldest = next(iter(unconfirmed.values()))[0] if unconfirmed else None
+                if (write_at := guard.write_at(key, oldest, now)) > now:
+                    self._wakeup.set(write_at)
+                    return
             message = unsent.popitem(last=False)[0]
             if not message.writing(now):
                 continue
@@ -121,17 +147,26 @@ class ConfirmedPublisher:
             if self._prepare and await self._prepare(connection) is False:
                 self._settle_unsent(PublishOutcome.RETURNED, "")
                 return
-            channel = connection.channel()
-        except Refused as error:
-            if error.permanent:
+            channel = await connection.wait_for_channel(self)
+        except Exception as error:
+            if isinstance(error, Refused) and error.permanent:
                 self._settle_unsent(PublishOutcome.FORBIDDEN, str(error))
             else:
-                await connection.clock.sleep(0.25)
+                self._note_trouble(error)
+                await connection.clock.sleep(REOPEN_AFTER)
             return
         channel.on_confirm, channel.on_return = self._on_confirm, self._on_return
         channel.on_close = self._on_close
         channel.select_confirms()
-        self._channel, self._last_tag = channel, 0
+        self._channel, self._last_tag, self._confirmed_any, self.trouble = channel, 0, False, ""
+
+    def _note_trouble(self, error: Exception) -> None:
+        ours = not isinstance(error, Refused)
+        trouble = f"an internal error keeps it from publishing ({error!r})" if ours else str(error)
+        if trouble != self.trouble and (not isinstance(error, Refused) or error.code == AT_LIMIT):
+            where = self._exchange.decode() or "the default exchange"
+            _log.warning("messages to %s wait: %s", where, trouble, exc_info=ours)
+        self.trouble = trouble
 
     def _settle_unsent(self, outcome: PublishOutcome, reason: str) -> None:
         unsent, self._unsent = self._unsent, OrderedDict()
@@ -146,7 +181,7 @@ class ConfirmedPublisher:
                 return
 
     def _on_confirm(self, last: int, multiple: bool, ack: bool) -> None:
-        unconfirmed = self._unconfirmed
+        unconfirmed, self._confirmed_any = self._unconfirmed, True
         tags = list(itertools.takewhile(last.__ge__, unconfirmed)) if multiple else [last]
         outcome = PublishOutcome.CONFIRMED if ack else PublishOutcome.NACKED
         for tag in tags:
@@ -166,39 +201,25 @@ class ConfirmedPublisher:
         On RabbitMQ 3.10, a channel that has missed a quorum queue's change of leader can go on
         refusing all that is sent to that queue, for as long as the old leader is down.
         """
-        now = time.monotonic()
+        now = monotonic()
         if now > self._drain_until + DRAIN:
             self._drain_until = now + DRAIN
-            Timer(self._io.clock, lambda: None).set(self._drain_until)  # wakes the I/O thread
+            self._wakeup.set(self._drain_until)
 
     def _on_close(self, error: Refused) -> None:
-        """Tell each unconfirmed message as much as can be known.
-
-        The broker drops the publish that it refuses and all behind it, but those before it may
-        have been routed. It does not say which one it refused, unless by its size.
-        """
-        entries = [(*entry, tag in self._returned) for tag, entry in self._unconfirmed.items()]
+        written = [
+            refusals.Written(message, len(body), tag in self._returned)
+            for tag, (message, body) in self._unconfirmed.items()
+        ]
         self._channel, self._bytes = None, 0
         self._unconfirmed.clear()
         self._returned.clear()
-        outcomes: list[PublishOutcome] = [
-            PublishOutcome.RETURNED if e[2] else PublishOutcome.UNKNOWN for e in entries
-        ]
-        size = rabbitmq.refused_size(str(error))
-        if error.code == ACCESS_REFUSED:
-            outcomes = [PublishOutcome.FORBIDDEN] * len(entries)
-        elif error.code == NOT_FOUND and entries:
-            outcomes[-1] = PublishOutcome.DROPPED
-        elif size:
-            sizes = [len(entry[1]) for entry in entries]
-            if size in sizes:
-                culprit = sizes.index(size)
-                outcomes[culprit:] = [PublishOutcome.TOO_LARGE] + [PublishOutcome.DROPPED] * (
-                    len(sizes) - culprit - 1
-                )
+        outcomes = refusals.outcomes(written, error, confirmed_any=self._confirmed_any)
+        if self._guard:
+            self._guard.channel_closed(written, error)
         waiting = list(self._unsent)
-        for (message, _, _), outcome in zip(entries, outcomes, strict=True):
-            message.settled(outcome, str(error))
+        for each, outcome in zip(written, outcomes, strict=True):
+            each.message.settled(outcome, str(error))
         for message in waiting:  # keep these behind the older messages that were just put in again
             if message in self._unsent:
                 self._unsent.move_to_end(message)

@@ -1,47 +1,109 @@
 """One open connection: its channels, and the frames that travel on them."""
 
 import itertools
-import logging
-import socket
-import time
-from typing import Any
+from typing import Any, Protocol
 
+from pyamqprpc import _logs
+from pyamqprpc._clock import monotonic
 from pyamqprpc._url import Address
 
 from . import frames
 from .channel import Channel, Output
-from .entities import LINK_LOST, NOT_FOUND, PRECONDITION_FAILED, Exchange, Queue, Refused
-from .pika_adapter import PikaTransport
+from .entities import AT_LIMIT, LINK_LOST, NOT_FOUND, PRECONDITION_FAILED, Exchange, Queue, Refused
+from .limits import Limits
 from .tasks import Clock, Task
+from .timings import ConnectionTimings
+from .transport import Transport
 
-_log = logging.getLogger(__name__)
+_log = _logs.get(__name__)
+
+SPARE_CHANNELS = 2  # kept from consumers, so that there are some to publish and declare on
+CHANNEL_POLL = 0.005  # how often one who waits for a channel looks again
+
+
+class Borrower(Protocol):
+    """Has a channel that it can do without, and open again when it needs one."""
+
+    @property
+    def backlog(self) -> int: ...
+
+    def give_channel_back(self) -> None: ...
 
 
 class Connection:
     """Only the I/O thread uses it, though any thread may read ``blocked`` and ``heard_at``."""
 
     def __init__(
-        self, blocking: Any, address: Address, clock: Clock, wakeup: socket.socket
+        self,
+        transport: Transport,
+        address: Address,
+        clock: Clock,
+        limits: Limits,
+        timings: ConnectionTimings,
     ) -> None:
+        self.transport = transport
         self.address = address
         self.clock = clock
         self.tasks: set[Task] = set()  # cancelled when the connection ends
         self.output = Output()
-        self.blocked = False  # by a memory or disk alarm
-        self.heard_at = time.monotonic()  # when the broker last sent more than a heartbeat
-        self.transport = PikaTransport(blocking, wakeup, self._on_blocked)
-        self.body_frame_bytes = self.transport.frame_max - 8
+        self.blocked = ""  # the broker's reason, under a memory or disk alarm
+        self.heard_at = monotonic()  # when the broker last sent more than a heartbeat
+        self.body_frame_bytes = transport.frame_max - 8
+        self._limits = limits
+        self._timings = timings
         self._channels: dict[int, Channel] = {}
+        self._borrowers: dict[Channel, Borrower] = {}  # the oldest first
         self._partial_frame = b""
+        transport.on_blocked = self._on_blocked
 
-    def channel(self) -> Channel:
+    @property
+    def channels_open(self) -> int:
+        """As the broker counts them."""
+        return sum(channel.opened.done for channel in self._channels.values())
+
+    def channel(self, borrower: Borrower | None = None) -> Channel:
+        """Raises ``Refused`` if all are in use; one of the borrowers then gives its own back."""
+        if len(self._channels) >= self._most_channels:
+            self._reclaim_a_channel()
+            raise self._no_channel()
         number = next(n for n in itertools.count(1) if n not in self._channels)
-        if number > self.transport.channel_max:
-            raise Refused(LINK_LOST, f"all {number - 1} channels that the broker allows are in use")
-        channel = self._channels[number] = Channel(number, self.output, self.clock, self._release)
+        channel = Channel(number, self.output, self.clock, self._limits, self._release)
+        self._channels[number] = channel
+        if borrower:
+            self._borrowers[channel] = borrower
         return channel
 
+    async def wait_for_channel(self, borrower: Borrower | None = None) -> Channel:
+        """Like ``channel``, but it waits a moment for one to become free."""
+        until = monotonic() + self._timings.limit_patience
+        while len(self._channels) >= self._most_channels and monotonic() < until:
+            self._reclaim_a_channel()
+            await self.clock.sleep(CHANNEL_POLL)
+        return self.channel(borrower)
+
+    def require_room(self, spare: int) -> None:
+        """Raises ``Refused`` unless a channel could be kept for good, and this many be left."""
+        if len(self._channels) + 1 + spare > self._most_channels:  # else there is no need to count
+            kept = [c for c in self._channels.values() if not c.error and c not in self._borrowers]
+            if len(kept) + 1 + spare > self._most_channels:
+                raise self._no_channel()
+
+    @property
+    def _most_channels(self) -> float:
+        return min(self.transport.channel_max, self._limits.channels(monotonic()))
+
+    def _no_channel(self) -> Refused:
+        most = self._most_channels
+        source = "channel_max" if most == self.transport.channel_max else self._limits.reason
+        return Refused(AT_LIMIT, f"the bus is at the broker's limit of {most} channels ({source})")
+
+    def _reclaim_a_channel(self) -> None:
+        borrowers = [each for channel, each in self._borrowers.items() if not channel.error]
+        if borrowers:
+            min(borrowers, key=lambda each: each.backlog > 0).give_channel_back()
+
     def _release(self, channel: Channel) -> None:
+        self._borrowers.pop(channel, None)
         if self._channels.get(channel.number) is channel:
             del self._channels[channel.number]
 
@@ -62,11 +124,11 @@ class Connection:
                     raise
 
     async def delete_queue(self, name: str) -> None:
-        with self.channel() as channel:
+        with await self.wait_for_channel() as channel:
             await channel.delete_queue(name)
 
     async def _declare(self, entity: Exchange | Queue, passive: bool, tolerate: int = -1) -> Any:
-        with self.channel() as channel:  # a channel of its own, since a refusal closes it
+        with await self.wait_for_channel() as channel:  # its own, since a refusal closes it
             try:
                 if isinstance(entity, Queue):
                     return await channel.declare_queue(entity, passive)
@@ -115,6 +177,11 @@ class Connection:
     def dispose(self) -> None:
         """End every channel and task, and free the descriptors."""
         self.transport.dispose()
+        frame = self._partial_frame.ljust(frames.START.size, b"\0")
+        kind, number, _ = frames.START.unpack_from(frame)
+        for channel in list(self._channels.values()):
+            has_more = (kind, number) == (frames.BODY, channel.number)
+            channel.cut(frame[frames.START.size :] if has_more else b"")
         for channel in list(self._channels.values()):
             channel.release(Refused(LINK_LOST, f"the connection to {self.address} was lost"))
         while self.tasks:
@@ -125,4 +192,4 @@ class Connection:
             _log.warning("the broker at %s blocks publishing (%s)", self.address, reason)
         elif reason is None and self.blocked:
             _log.warning("the broker at %s accepts publishing again", self.address)
-        self.blocked = reason is not None
+        self.blocked = "" if reason is None else reason or "no reason given"

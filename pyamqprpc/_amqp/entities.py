@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-LINK_LOST, ACCESS_REFUSED, NOT_FOUND, PRECONDITION_FAILED = 0, 403, 404, 406
+ACCESS_REFUSED, NOT_FOUND, RESOURCE_LOCKED, PRECONDITION_FAILED = 403, 404, 405, 406
+# Codes of our own. The second is for a limit on channels, consumers or queues, which may pass.
+LINK_LOST, AT_LIMIT = 0, 1
 
 #: The exchange for notices, the small messages by which buses ask each other to bind or resync.
 #: Every broker has it, and nobody can delete it.

@@ -35,6 +35,14 @@ def read_method(payload: bytes) -> Any:
     return call
 
 
+def read_deliver(payload: bytes) -> tuple[bytes, int, bool, bytes, bytes]:
+    """The consumer's and the delivery's tag, the redelivered flag, the exchange and the key."""
+    at = 5 + payload[4]
+    end = at + 10 + payload[at + 9]
+    (tag,) = LONG.unpack_from(payload, at)
+    return payload[5:at], tag, payload[at + 8] == 1, payload[at + 10 : end], payload[end + 1 :]
+
+
 def read_returned_key(payload: bytes) -> bytes:
     exchange_at = 7 + payload[6]  # behind the reply's code and text
     return payload[exchange_at + payload[exchange_at] + 2 :]

@@ -1,32 +1,35 @@
 """The I/O thread: it connects, reconnects, and runs everything that touches the broker."""
 
-import logging
 import math
 import os
 import random
-import select
-import socket
 import threading
-import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 import tenacity
 
-from pyamqprpc import _threads
-from pyamqprpc._errors import ConfigError, Error, Unavailable
+from pyamqprpc import _forks, _logs, _threads
+from pyamqprpc._clock import monotonic
+from pyamqprpc._errors import Error
 from pyamqprpc._metrics import MULTIPROCESS, Metrics
 from pyamqprpc._settings import Settings
 
 from .confirms import ConfirmedPublisher
 from .connection import Connection
-from .dial import DialFailed, dial
+from .dialer import Dialer
 from .entities import NOTICES, Refused
+from .limits import Limits
 from .message import INTERRUPTED, Message, PublishOutcome
 from .tasks import Clock, Promise, Task, Timer
+from .transport import Wakeup
 
-_log = logging.getLogger(__name__)
+_log = _logs.get(__name__)
+
+
+class _LeftBehind(BaseException):
+    """Ends an I/O thread that finds itself in a forked child, as a green thread does."""
 
 
 class IOThread:
@@ -39,8 +42,15 @@ class IOThread:
     Any thread may read the public attributes. The state belongs to the I/O thread and has no lock.
     """
 
-    def __init__(self, settings: Settings, metrics: Metrics, *, must_connect: bool) -> None:
-        self.settings = settings
+    def __init__(
+        self,
+        settings: Settings,
+        metrics: Metrics,
+        on_crash: Callable[["IOThread"], None],
+        *,
+        must_connect: bool,
+    ) -> None:
+        """If the thread dies, it calls ``on_crash`` and then runs the commands that are left."""
         self.timings = settings.timings
         self.metrics = metrics
         self.clock = Clock()
@@ -54,18 +64,16 @@ class IOThread:
         self._notices = ConfirmedPublisher(self, NOTICES)
         self.started = threading.Event()  # connected once, or given up
         self.stopped = threading.Event()
-        self.failure: Error | None = None  # why it gave up
-        self.inherited = False  # it belongs to the parent of this process
+        self.crash: BaseException | None = None  # what the thread died of
 
-        self._must_connect = must_connect
-        self._give_up_at = time.monotonic() + settings.connect_timeout
-        self._addresses = deque(settings.addresses)
+        self._pid = os.getpid()
+        self._on_crash = on_crash
         self._stopping = False
-        self._last_error = ""  # the last reason logged for being disconnected
         self._commands: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
         self._asleep = False
-        self._wakeup, self._wakeup_writer = socket.socketpair()
-        self._wakeup_writer.setblocking(False)
+        self._wakeup = Wakeup()
+        self._dialer = Dialer(settings, self._wakeup, must_connect=must_connect)
+        self._limits = Limits()
         self._turn_lock = threading.Lock()  # held through each turn; fork waits for it
         self._export = Timer(self.clock, self._export_metrics)
         self.thread = _threads.new("io", self._run)
@@ -81,9 +89,28 @@ class IOThread:
         self.thread.start()
 
     @property
+    def settings(self) -> Settings:
+        return self._dialer.settings
+
+    @property
+    def failure(self) -> Error | None:
+        """Why the first connection could not be made."""
+        return self._dialer.failure
+
+    @property
+    def inherited(self) -> bool:
+        """Whether it belongs to the parent of this process."""
+        return os.getpid() != self._pid
+
+    @property
+    def crash_note(self) -> str:
+        """To follow the word "closed" in an error. It is empty unless the thread has died."""
+        return f" (the I/O thread died of {self.crash!r})" if self.crash else ""
+
+    @property
     def blocked(self) -> bool:
         connection = self.connection
-        return connection is not None and connection.blocked
+        return connection is not None and bool(connection.blocked)
 
     @property
     def heard_at(self) -> float:
@@ -93,13 +120,28 @@ class IOThread:
 
     # For any thread.
 
+    def why_unsent(self, *troubles: str) -> str:
+        """Why nothing is being sent or set up, as a clause for an error.
+
+        ``troubles`` are those of the publishers and supervisors that the work depends on.
+        """
+        connection = self.connection
+        if self.crash:
+            return f"the I/O thread died of {self.crash!r}"
+        if connection is None:
+            return self._dialer.trouble
+        if connection.blocked:
+            return f"the broker at {connection.address} blocks publishing ({connection.blocked})"
+        slow = f"the broker at {connection.address}, or the link to it, is slow or silent"
+        return next(filter(None, troubles), slow)
+
     def pace(self) -> None:
         """In a user's thread that holds no lock, let the I/O thread catch up if it is behind.
 
         This waits for the processor only, never for the broker.
         """
         while len(self._commands) > self.timings.max_commands and not self.stopped.wait(0.001):
-            if threading.current_thread() is self.thread:  # from a log handler
+            if threading.current_thread() is self.thread:  # from a finalizer
                 return
 
     def soon(self, command: Callable[..., object], *args: Any) -> None:
@@ -118,20 +160,17 @@ class IOThread:
     def wake(self) -> None:
         if self._asleep:
             self._asleep = False
-            try:  # noqa: SIM105 (this is the hot path)
-                self._wakeup_writer.send(b"!")
-            except OSError:
-                pass  # it has stopped
+            self._wakeup.ring()
 
     def stop(self, abort: bool = False) -> None:
         self.soon(self._stop, abort)
 
     def wait_for(self, done: threading.Event, *, through_outage: bool) -> bool:
         """In a user's thread, wait up to ``connect_timeout`` for something to be set up."""
-        deadline = time.monotonic() + self.settings.connect_timeout
+        deadline = monotonic() + self.settings.connect_timeout
         while not done.wait(0.02):
             outage = self.connection is None or self.blocked
-            if time.monotonic() > deadline or self._stopping or (outage and not through_outage):
+            if monotonic() > deadline or self._stopping or (outage and not through_outage):
                 return False
         return True
 
@@ -191,7 +230,7 @@ class IOThread:
 
     def _run(self) -> None:
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(),
+            retry=tenacity.retry_if_result(lambda worked: not worked),
             wait=tenacity.wait_random_exponential(
                 multiplier=0.1, max=self.timings.max_reconnect_backoff
             ),
@@ -201,84 +240,69 @@ class IOThread:
             while not self._stopping:
                 retrying(self._attempt)  # once `connect` has failed, this only pauses until `stop`
                 self._pause(random.uniform(0, 0.1))
+        except BaseException as error:
+            if not self.inherited:
+                self._die(error)
         finally:
+            if not self.inherited:
+                self._end()
+
+    def _die(self, error: BaseException) -> None:
+        self.crash, self._stopping = error, True
+        _log.critical("the I/O thread has died, so its bus is closed", exc_info=error)
+        try:
+            if self.connection:
+                self._on_disconnected(self.connection)
+        finally:
+            self._on_crash(self)
+
+    def _end(self) -> None:
+        try:
             with self._turn_lock:
                 self._run_commands()
                 self._release_waiters()
                 self.metrics.forget(self)
+        finally:
             _running.discard(self)
             self._wakeup.close()
-            self._wakeup_writer.close()
             self.started.set()
             self.stopped.set()
 
-    def _attempt(self) -> None:
-        """Connect, and serve the connection until it ends. Raises if tenacity is to back off."""
-        if not self._keep_going():
-            return
-        try:
-            blocking, address = dial(
-                self.settings, self._addresses, self._keep_going, self._first_connect
-            )
-        except Exception as error:
-            self._on_dial_failed(error)
-            if not self._keep_going():
-                return
-            raise
-        connection = Connection(blocking, address, self.clock, self._wakeup)
+    def _attempt(self) -> bool:
+        """Connect, and serve the connection until it ends. Returns false if we are to back off."""
+        opened = self._dialer.open(self._keep_going) if self._keep_going() else None
+        if not opened:
+            return not self._keep_going()
+        connection = Connection(*opened, self.clock, self._limits, self.timings)
         try:
             self._on_connected(connection)
             while not connection.transport.ended:
                 self._turn()
                 connection.transport.poll(self._prepare_to_sleep())
             self._turn()  # what was read just before the end still counts
-        except Exception:
-            _log.exception("dropping the connection to %s after an internal error", address)
-        finally:
+        except Exception as error:
+            if self.inherited:
+                raise
+            self._on_disconnected(connection, error)
+        else:
             self._on_disconnected(connection)
-        if (
-            not self._stopping
-            and time.monotonic() < self.connected_at + self.timings.stable_connection
-        ):
-            raise DialFailed(connection.transport.reason)
-
-    @property
-    def _first_connect(self) -> bool:
-        """Whether ``connect`` is still waiting to hear of success or failure."""
-        return self._must_connect and not self.generation
+        return self._stopping or monotonic() > self.connected_at + self.timings.stable_connection
 
     def _keep_going(self) -> bool:
         """Take a turn while disconnected, and return whether to go on trying to connect."""
         self._turn()
-        if self._first_connect and time.monotonic() > self._give_up_at:
-            brokers, seconds = self.settings.brokers, self.settings.connect_timeout
-            why = self._last_error or "no answer"
-            self._fail(Unavailable(f"no broker at {brokers} within {seconds:g} s ({why})"))
+        self._dialer.check_deadline(monotonic())
+        if self.failure:
+            self.started.set()
         return not self._stopping and not self.failure
-
-    def _fail(self, error: Error) -> None:
-        self.failure = self.failure or error
-        self.started.set()
-
-    def _on_dial_failed(self, error: Exception) -> None:
-        refused = isinstance(error, DialFailed) and error.refused
-        if self._first_connect and refused:
-            self._fail(ConfigError(f"cannot connect to the broker at {error}"))
-        elif not self._first_connect and not self._stopping and str(error) != self._last_error:
-            # Log a refusal even during an outage, since waiting will not mend it.
-            level = logging.WARNING if refused or not self._last_error else logging.DEBUG
-            _log.log(level, "cannot connect, and will keep trying: %s", error)
-        self._last_error = str(error)
 
     def _on_connected(self, connection: Connection) -> None:
         with self._turn_lock:
             if self.generation:
                 self.metrics.reconnects.inc()
                 _log.warning("reconnected to the broker at %s", connection.address)
-            elif self._last_error and not self._first_connect:
-                _log.warning("connected to the broker at %s", connection.address)
             self.generation += 1
-            self.connected_at = time.monotonic()
+            self.connected_at = monotonic()
             self.connection = connection
             for listener in self._connect_listeners:
                 listener()
@@ -287,31 +311,30 @@ class IOThread:
         if self._stopping:
             connection.close()
 
-    def _on_disconnected(self, connection: Connection) -> None:
+    def _on_disconnected(self, connection: Connection, fault: Exception | None = None) -> None:
+        address, reason = connection.address, connection.transport.reason
+        if fault:
+            trouble = f"an internal error ended the connection to {address} ({fault!r})"
+        elif self._limits.learn(reason, connection.channels_open, monotonic()):
+            trouble = (
+                f"the broker at {address} hung up, as one of its limits was reached ({reason})"
+            )
+        else:
+            trouble = f"lost the connection to the broker at {address} ({reason})"
+        self._dialer.on_lost(address, trouble)
         with self._turn_lock:
             self.connection = None
             connection.dispose()
-        self._last_error = connection.transport.reason
-        self._addresses.rotate(-1 - self._addresses.index(connection.address))
-        if not self._stopping:
-            _log.warning(
-                "lost the connection to the broker at %s (%s); reconnecting",
-                connection.address,
-                connection.transport.reason,
-            )
+        if fault or not self._stopping:
+            _log.warning("%s; reconnecting", trouble, exc_info=fault)
 
     def _pause(self, seconds: float) -> None:
-        until = time.monotonic() + seconds
-        poller = select.poll()
-        poller.register(self._wakeup, select.POLLIN)
-        while (now := time.monotonic()) < until:
+        until = monotonic() + seconds
+        while monotonic() < until:
             self._keep_going()
             if self._stopping:
                 return
-            timed = self._first_connect and not self.failure
-            wake_at = min(until, self._prepare_to_sleep(), self._give_up_at if timed else until)
-            if poller.poll(max(0, wake_at - now) * 1000):
-                self._wakeup.recv(4096)
+            self._wakeup.wait(min(until, self._prepare_to_sleep(), self._dialer.due))
 
     def _prepare_to_sleep(self) -> float:
         """Ask to be woken by ``soon``, and return when to wake up regardless."""
@@ -319,13 +342,15 @@ class IOThread:
         return 0 if self._commands else self.clock.due
 
     def _turn(self) -> None:
+        if os.getpid() != self._pid:
+            raise _LeftBehind
         self._asleep = False
         with self._turn_lock:
             connection = self.connection
             if connection:
-                connection.dispatch(time.monotonic())
+                connection.dispatch(monotonic())
             self._run_commands()
-            now = time.monotonic()
+            now = monotonic()
             self.clock.run_due(now)
             if connection and not connection.transport.ended:
                 # One publish under an alarm would stall acks and binds too, so hold them back.
@@ -361,26 +386,24 @@ class IOThread:
         self._export.set_in(1)
 
     def _disown(self) -> None:
-        self.inherited = True
         self._wakeup.close()
-        self._wakeup_writer.close()
         if self.connection:
             self.connection.transport.disown()
 
 
 _running: set[IOThread] = set()  # those whose thread is running
-_forking = threading.local()
+_held: dict[int, list[threading.Lock]] = {}  # by the thread that is forking
 _inherited: list[IOThread] = []  # kept for good, so that no finalizer of theirs runs in a child
 
 
 def _before_fork() -> None:
     """Wait for each I/O thread to finish its turn, so that it holds no lock of a metric."""
     locks = [io._turn_lock for io in sorted(_running.copy(), key=id)]
-    _forking.held = [lock for lock in locks if lock.acquire(timeout=1)]
+    _held[threading.get_ident()] = [lock for lock in locks if lock.acquire(timeout=1)]
 
 
 def _after_fork_in_parent() -> None:
-    for lock in _forking.held:
+    for lock in _held.pop(threading.get_ident(), ()):
         lock.release()
 
 
@@ -389,8 +412,8 @@ def _after_fork_in_child() -> None:
         io._disown()
         _inherited.append(io)
     _running.clear()
+    _held.clear()
 
 
-os.register_at_fork(
-    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
-)
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent)
+_forks.on_fork(_after_fork_in_child)

@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Callable
 
-Headers = tuple[tuple[str, int | tuple[str, ...]], ...]
+Headers = tuple[tuple[str, int | str | tuple[str, ...]], ...]
 
 
 class PublishOutcome(enum.Enum):

@@ -7,9 +7,7 @@ between releases in what they drop.
 
 import contextlib
 import math
-import socket
 import ssl
-import time
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +15,11 @@ from typing import Any
 import pika
 from pika.adapters.select_connection import PollEvents
 from pika.exceptions import StreamLostError
+
+from pyamqprpc._clock import monotonic
+
+from .tasks import Clock, Timer
+from .transport import Wakeup
 
 READ_BYTES = 2**16
 
@@ -32,32 +35,63 @@ def terminate(connection: Any, why: str) -> None:
     connection._terminate_stream(StreamLostError(why))
 
 
-class PikaTransport:
-    """An open pika connection, as a stream of bytes in each direction. The I/O thread uses it."""
+class LoopTimers:
+    """Replaces the timers of pika's loop, which follow a clock that a user's test may freeze."""
 
-    def __init__(
-        self, blocking: Any, wakeup: socket.socket, on_blocked: Callable[[str | None], None]
-    ) -> None:
-        """``on_blocked`` gets the reason when the broker blocks us, and ``None`` when it stops."""
-        self.input: list[bytes] = []  # what ``poll`` has read; the reader empties it
-        self.reason = "it was closed"  # why it ended
+    def __init__(self, loop: Any) -> None:
+        """The loop must have no timer yet."""
+        self.wake_at = math.inf  # the loop sleeps no longer than this
+        self._clock = Clock()
+        loop._timer = self
+
+    def call_later(self, delay: float, callback: Callable[[], object]) -> Timer:
+        timer = Timer(self._clock, callback)
+        timer.set_in(delay)
+        return timer
+
+    def remove_timeout(self, timer: Timer) -> None:
+        timer.cancel()
+
+    def get_remaining_interval(self) -> float:
+        return max(0, min(self.wake_at, self._clock.due) - monotonic())
+
+    def process_timeouts(self) -> None:
+        now = monotonic()
+        while timer := self._clock.take_due(now):
+            timer.callback()
+
+    def close(self) -> None:
+        self._clock = Clock()
+
+
+class PikaTransport:
+    """The ``Transport`` of a pika connection, whose loop has ``LoopTimers``."""
+
+    def __init__(self, blocking: Any, wakeup: Wakeup) -> None:
+        self.input: list[bytes] = []
+        self.reason = "it was closed"
+        self.on_blocked: Callable[[str | None], None] = lambda reason: None
         self._blocking = blocking
         self._impl = impl = blocking._impl
         self._loop = impl.ioloop
+        self._timers: LoopTimers = self._loop._timer
         self._stream = impl._transport
         self._socket: Any = getattr(self._stream, "_sock", None)
-        self._timer: object = None
-        self._timer_at = math.inf
         self.frame_max: int = impl.params.frame_max
         self.channel_max: int = impl.params.channel_max
+        self._pika_receives = impl._on_data_available
+        try:
+            self._take_over(impl, wakeup)
+        except Exception:
+            self.dispose()
+            raise
 
-        #: Hands pika a whole frame of channel 0.
-        self.receive_control: Callable[[bytes], None] = impl._on_data_available
+    def _take_over(self, impl: Any, wakeup: Wakeup) -> None:
         impl._on_data_available = self.input.append
         impl.add_on_close_callback(self._on_close)
-        impl.add_on_connection_blocked_callback(lambda _, frame: on_blocked(frame.method.reason))
-        impl.add_on_connection_unblocked_callback(lambda *_: on_blocked(None))
-        self._loop.add_handler(wakeup.fileno(), lambda *_: wakeup.recv(4096), PollEvents.READ)
+        impl.add_on_connection_blocked_callback(lambda _, got: self.on_blocked(got.method.reason))
+        impl.add_on_connection_unblocked_callback(lambda *_: self.on_blocked(None))
+        self._loop.add_handler(wakeup.fileno(), wakeup.clear, PollEvents.READ)
         if self._stream:
             # pika's own limits, down to 4 KB in older releases, make large messages slow.
             self._stream._MAX_RECV_BYTES = READ_BYTES
@@ -71,24 +105,21 @@ class PikaTransport:
         return bool(self._impl.is_closed)
 
     def poll(self, until: float) -> None:
-        """Sleep until there is input, the wake-up socket is written to, or the time comes."""
-        if until < self._timer_at:
-            if self._timer:
-                self._loop.remove_timeout(self._timer)
-            self._timer_at = until
-            self._timer = self._loop.call_later(max(0, until - time.monotonic()), self._on_timer)
+        self._timers.wake_at = until
         self._loop.poll()
         self._loop.process_timeouts()
 
     def take_input(self, before: bytes) -> bytes:
-        """``before``, followed by all that has been read since the last call."""
         self._impl.bytes_received += 1  # pika's heartbeat check looks for a change
         data = b"".join((before, *self.input))
         self.input.clear()
         return data
 
+    def receive_control(self, frame: bytes) -> None:
+        self._pika_receives(frame)
+
     def write(self, frames: bytes) -> None:
-        """Never waits: pika buffers what the socket does not take."""
+        """pika buffers what the socket does not take."""
         if not self._impl.is_open:
             return
         data = memoryview(frames)  # so that a partial write copies nothing
@@ -110,14 +141,12 @@ class PikaTransport:
             terminate(self._impl, "aborted")
 
     def dispose(self) -> None:
-        """End the connection if need be, and free its descriptors."""
         self.abort()
         while not self.ended:
             self.poll(0)
         self._blocking._cleanup()
 
     def disown(self) -> None:
-        """In a forked child, close its copy of the socket. That sends nothing."""
         if self._socket:
             with contextlib.suppress(OSError):
                 self._socket.close()
@@ -133,9 +162,6 @@ class PikaTransport:
         if not 0 < len(data) < READ_BYTES:  # the stream has ended, or there is more
             with contextlib.suppress(BlockingIOError):
                 self._pika_reads()
-
-    def _on_timer(self) -> None:
-        self._timer, self._timer_at = None, math.inf
 
     def _on_close(self, _: object, error: BaseException) -> None:
         self.reason = f"{type(error).__name__}: {error}"

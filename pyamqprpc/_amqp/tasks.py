@@ -6,13 +6,14 @@ touches these objects.
 
 import heapq
 import itertools
-import logging
 import math
-import time
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any, Generic, TypeVar
 
-_log = logging.getLogger(__name__)
+from pyamqprpc import _logs
+from pyamqprpc._clock import monotonic
+
+_log = _logs.get(__name__)
 
 T = TypeVar("T")
 
@@ -104,7 +105,7 @@ class Timer:
             self._clock.schedule(self)
 
     def set_in(self, delay: float) -> None:
-        self.set(time.monotonic() + delay)
+        self.set(monotonic() + delay)
 
     def cancel(self) -> None:
         self.at = math.inf
@@ -130,15 +131,21 @@ class Clock:
             self._purge_at = 64 + 2 * len(self._heap)
         heapq.heappush(self._heap, (timer.at, next(self._order), timer))
 
-    def run_due(self, now: float) -> None:
+    def take_due(self, now: float) -> Timer | None:
+        """The next timer whose time has come. It is then no longer set."""
         while self._heap and self._heap[0][0] <= now:
             at, _, timer = heapq.heappop(self._heap)
             if at == timer.at:
                 timer.cancel()
-                try:
-                    timer.callback()
-                except Exception:
-                    _log.exception("a timer failed")
+                return timer
+        return None
+
+    def run_due(self, now: float) -> None:
+        while timer := self.take_due(now):
+            try:
+                timer.callback()
+            except Exception:
+                _log.exception("a timer failed")
 
     async def wait(self, promise: Promise[None], timeout: float) -> None:
         """Await the promise, resolving it after ``timeout`` if nothing else has."""

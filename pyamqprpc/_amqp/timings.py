@@ -9,8 +9,10 @@ class ConnectionTimings:
     dial_head_start: float = 0.25  # how long one host is tried alone before the next joins it
     dial_tick: float = 0.02  # how often a dial looks at commands and timers
     dial_after_refusal: float = 2.0  # how long `connect` waits for other hosts once one refuses
+    secrets_wait: float = 10.0  # how long a dial waits for the function that gives the URL
     stable_connection: float = 1.0  # a connection that ends sooner counts as a failed attempt
     max_reconnect_backoff: float = 5.0
+    limit_patience: float = 1.0  # how long a limit of the broker must last to be reported
 
     # Publishing
     max_commands: int = 2000  # beyond this many queued commands, `pace` slows their producers

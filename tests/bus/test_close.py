@@ -68,7 +68,7 @@ def test_all_is_refused_after_close(amqp_bus):
         watch.close()
 
 
-@pytest.mark.parametrize("timeout", [-1, None, "5", float("nan")])
+@pytest.mark.parametrize("timeout", [-1, "5", float("nan")])
 def test_a_bad_timeout_is_named_and_closes_nothing(amqp_bus, timeout):
     with pytest.raises(ConfigError, match="timeout"):
         amqp_bus.close(timeout)

@@ -8,7 +8,7 @@ import pytest
 
 import pyamqprpc
 from pyamqprpc import ConfigError, Unavailable
-from pyamqprpc._amqp import io_thread
+from pyamqprpc._amqp import dialer, io_thread
 from pyamqprpc._amqp.channel import Channel
 from pyamqprpc._amqp.supervisor import Supervisor
 from pyamqprpc.testing import Proxy
@@ -20,10 +20,8 @@ from .helpers import Service, within
 @pytest.fixture
 def dials(monkeypatch):
     """When each attempt to connect began."""
-    times, dial = [], io_thread.dial
-    monkeypatch.setattr(
-        io_thread, "dial", lambda *args: times.append(time.monotonic()) or dial(*args)
-    )
+    times, dial = [], dialer.dial
+    monkeypatch.setattr(dialer, "dial", lambda *args: times.append(time.monotonic()) or dial(*args))
     return times
 
 
@@ -94,9 +92,9 @@ def test_a_silent_link_is_noticed(amqp_connect, amqp_link, admin, service):
 
 def test_connect_waits_for_a_broker_that_is_late(amqp_link, dials, monkeypatch, amqp_connect):
     amqp_link.refuse()
-    dial = io_thread.dial
+    dial = dialer.dial
     monkeypatch.setattr(
-        io_thread, "dial", lambda *a: (len(dials) == 3 and amqp_link.restore(), dial(*a))[1]
+        dialer, "dial", lambda *a: (len(dials) == 3 and amqp_link.restore(), dial(*a))[1]
     )
     assert amqp_connect(amqp_link.url).connected
     assert len(dials) == 4

@@ -17,8 +17,32 @@ MORE_KEYS = "CC"  # the header that gives a message further routing keys
 
 
 def refuses_login(text: str) -> bool:
-    """Whether the credentials or the vhost were refused. A limit on connections may pass."""
-    return bool(re.search(r"ACCESS_REFUSED|NOT_ALLOWED - (?!.*limit \(\d+\) is reached)", text))
+    """Whether the credentials or the vhost were refused, unless ``is_limit`` holds."""
+    return bool(re.search("ACCESS_REFUSED|NOT_ALLOWED", text))
+
+
+def is_limit(text: str) -> bool:
+    """Whether a limit on connections or queues was reached, which may pass."""
+    return bool(re.search(r"limit[^:]* \(\d+\) is reached", text))
+
+
+def channel_limit(text: str) -> int | None:
+    """The limit on the channels of a user or a node, if that closed the connection."""
+    match = re.search(r"number of channels opened .* limit of \((\d+)\)", text)
+    return int(match[1]) if match else None
+
+
+def consumer_limit(text: str) -> int | None:
+    """The limit on the consumers of one channel, if that closed the connection."""
+    match = re.search(r"reached maximum \((\d+)\) of consumers per channel", text)
+    return int(match[1]) if match else None
+
+
+def forbids_key(text: str, key: bytes) -> bool:
+    """Whether a channel was closed for this routing key. The broker cuts a long text short."""
+    _, found, rest = text.partition("access to topic '")
+    quoted = f"{key.decode(errors='replace')}' in exchange '"
+    return bool(found) and (rest.startswith(quoted) or quoted.startswith(rest.rstrip(".\ufffd")))
 
 
 def forbids_transient_queues(text: str) -> bool:
@@ -74,6 +98,16 @@ def expires(seconds: float) -> Arguments:
 
 def message_ttl(seconds: float) -> Arguments:
     return {"x-message-ttl": round(seconds * 1000)}
+
+
+def max_length(messages: int, size: int) -> Arguments:
+    """Past either limit the queue drops its oldest messages."""
+    return {"x-max-length": messages, "x-max-length-bytes": size, "x-overflow": "drop-head"}
+
+
+def bounded(messages: int, size: int) -> Arguments:
+    """Past either limit the queue nacks new messages."""
+    return max_length(messages, size) | {"x-overflow": "reject-publish"}
 
 
 def dead_letter(exchange: str, key: str | None = None) -> Arguments:
