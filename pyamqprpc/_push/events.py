@@ -10,10 +10,9 @@ from pyamqprpc._amqp.entities import Exchange, notice_key
 from pyamqprpc._amqp.message import Headers
 from pyamqprpc._errors import EncodeError
 
-from .resource import DATA_DEPTH, Value, as_id
+from .resource import DATA_DEPTH, EVERYTHING, Selector, Target, Value, as_id
 
 MAX_TYPE_BYTES = 100
-EVERYTHING = ""  # stands for the whole type; no id is empty
 PROBE = b'{"kind":"probe"}'  # only asks the broker whether anybody watches the whole type
 
 _ESCAPES = str.maketrans({"%": "%25", ".": "%2E", "*": "%2A", "#": "%23"})
@@ -33,7 +32,7 @@ def encode(type: str, id: str, kind: str, time: float, value: Value | None = Non
 
 
 def decode(body: bytes) -> Event:
-    """Raises ``ValueError``. What names an id but is no whole update just says that it changed."""
+    """Raises ``ValueError``. Any event but a complete update counts as ``changed``."""
     event = _json.loads(body.decode())
     if type(event) is not dict or type(event.get("type")) is not str:
         raise ValueError("it is not a JSON object with a type")
@@ -60,14 +59,14 @@ class Route:
     routing: str
 
     @property
-    def marker(self) -> Exchange:
-        """Under topic routing it carries nothing, but its type makes the other routing fail."""
+    def type_exchange(self) -> Exchange:
+        """Topic routing declares it too, so that the broker refuses a peer with direct routing."""
         return Exchange(f"{self.bus_exchange}.{self.type}", self.routing, durable=True)
 
     @property
     def exchange(self) -> Exchange:
         if self.routing == "direct":
-            return self.marker
+            return self.type_exchange
         return Exchange(f"{self.bus_exchange}_resources", "topic", durable=True)
 
     @property
@@ -78,7 +77,7 @@ class Route:
     @property
     def headers(self) -> Headers:
         """A direct exchange has no wildcard, so each event gets a second key for the whole type."""
-        return ((rabbitmq.MORE_KEYS, (EVERYTHING,)),) if self.routing == "direct" else ()
+        return ((rabbitmq.MORE_KEYS, (self.key(EVERYTHING),)),) if self.routing == "direct" else ()
 
     @property
     def fetch_topic(self) -> str:
@@ -94,7 +93,8 @@ class Route:
         """For the notice that the exchange has lost its bindings."""
         return notice_key("rebind", self.exchange.name)
 
-    def key(self, id: str) -> str:
+    def key(self, target: Target) -> str:
+        id = "" if isinstance(target, Selector) else target
         if self.routing == "direct":
             return id
         return f"{self.bus_exchange}.{self.type}.{id.translate(_ESCAPES) or '*'}"

@@ -10,8 +10,12 @@ from pyamqprpc._amqp.message import PublishOutcome
 from .events import Route
 
 
-async def for_watching(io: IOThread, connection: Connection, route: Route) -> None:
-    """A watcher ignores the seal, or each that a notice woke would send another."""
+async def declare_for_watching(io: IOThread, connection: Connection, route: Route) -> None:
+    """Declare the exchange, and send the rebind notice if it was missing.
+
+    A watcher does not look for the sentinel. That is restored only after the notice, so each
+    watcher that the notice reached would find it missing and send another notice.
+    """
     lost = not await connection.find(route.exchange)
     await _declare(io, connection, route, lost)
     if lost:
@@ -19,10 +23,13 @@ async def for_watching(io: IOThread, connection: Connection, route: Route) -> No
             await _bind_sentinel(connection, route)
 
 
-async def for_publishing(
+async def declare_for_publishing(
     io: IOThread, connection: Connection, route: Route, *, lost: bool = False
 ) -> bool:
-    """Returns whether the bindings were ``lost`` or found to be; watchers have then been told."""
+    """Declare the exchange and its sentinel, and send the rebind notice if either was missing.
+
+    ``lost`` says that the bindings are already known to be gone. Returns whether it was sent.
+    """
     lost = lost or not (
         await connection.find(route.exchange) and await connection.find(route.sentinel)
     )
@@ -33,8 +40,8 @@ async def for_publishing(
 
 async def _declare(io: IOThread, connection: Connection, route: Route, lost: bool) -> None:
     try:
-        await connection.declare(route.marker)
-        if route.exchange != route.marker:
+        await connection.declare(route.type_exchange)
+        if route.exchange != route.type_exchange:
             await connection.declare(route.exchange)
     except Refused as error:
         lost = False
@@ -45,7 +52,7 @@ async def _declare(io: IOThread, connection: Connection, route: Route, lost: boo
         )
         raise Refused(error.code, f"{error}; {advice}") from None
     finally:
-        # Also if the connection ends here: we may have made it, and nobody else would know.
+        # Send it even if the connection ends here: our declare may have hidden the loss.
         notice = io.send_notice(route.rebind_key, b'{"kind":"rebind"}') if lost else None
     if notice:
         outcome, reason = await notice
@@ -54,7 +61,7 @@ async def _declare(io: IOThread, connection: Connection, route: Route, lost: boo
 
 
 async def _bind_sentinel(connection: Connection, route: Route) -> None:
-    """Only after the notice: if we die before that, the next publisher sends it."""
+    """This comes after the notice, so that if we die in between, the next publisher sends one."""
     with connection.channel() as channel:
         channel.declare_exchange(route.sentinel)
         await channel.bind_exchange(route.exchange.name, route.sentinel.name)

@@ -66,17 +66,28 @@ class Value(NamedTuple):
     text: str
 
 
-def freeze(resource: Resource) -> Value:
+class Selector(NamedTuple):
+    """A set of resources that a watch follows without knowing their ids."""
+
+    label: str
+
+
+EVERYTHING = Selector("")
+
+Target = str | Selector  # what can be subscribed to, bound and fetched: an id or a selector
+
+
+def to_value(resource: Resource) -> Value:
     what = f"the data of {resource.id!r:.80}"
     return Value(resource.revision, _json.dumps(resource.data, what, DATA_DEPTH))
 
 
-def thaw(id: str, value: Value | None) -> Resource | None:
+def to_resource(id: str, value: Value | None) -> Resource | None:
     return value and Resource(id, value.revision, _json.loads(value.text))
 
 
 def same(a: Value | None, b: Value | None) -> bool:
-    """Equal, whatever the order of their keys."""
+    """Whether two values are equal, whatever the order of the keys in their data."""
     if a == b:
         return True
     if a is None or b is None or a.revision != b.revision:

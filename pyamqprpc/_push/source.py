@@ -11,20 +11,20 @@ from pyamqprpc._errors import Closed, ConfigError, EncodeError
 from pyamqprpc._rpc.calling.client import Client
 from pyamqprpc._rpc.serving.dispatch import rpc
 
-from .resource import Fetch, ListIds, Resource, Value, as_id, freeze
+from .resource import Fetch, ListIds, Resource, Value, as_id, to_value
 
 OVERHEAD = 500  # of a request or a reply, around what we put in it
 
 
 def read(fetch: Fetch, ids: list[str]) -> dict[str, Value]:
-    """An id left out means a delete, so an answer that is odd in any way is an error."""
+    """Call a user's ``fetch``. An id left out counts as deleted, so any odd answer is an error."""
     asked, values = set(ids), dict[str, Value]()
     for resource in _items("fetch", fetch(list(ids))):
         if not isinstance(resource, Resource):
             raise TypeError(f"fetch must return Resource objects, not {resource!r:.80}")
         if resource.id not in asked:
             raise ValueError(f"fetch returned the id {resource.id!r:.80}, which was not asked for")
-        value = freeze(resource)
+        value = to_value(resource)
         values[resource.id] = max(value, values.get(resource.id, value))
     return values
 

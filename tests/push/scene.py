@@ -43,9 +43,11 @@ def settle(watch):
     """Wait until no fetch is under way or planned, so that only a new cause can start one."""
 
     def at_rest():
-        cache = watch._cache
+        schedule = watch._cache.schedule
         with watch._progress:
-            return watch.synced and not (cache.flight or any(cache._queues) or cache._recheck_at)
+            return watch.synced and not (
+                schedule.query or any(schedule._queues) or schedule._recheck_at
+            )
 
     wait_until(at_rest)
 

@@ -26,7 +26,7 @@ exec(input())
 
 
 @both_modes
-def test_a_reconnect(routed, everything):
+def test_a_reconnect_causes_a_resync_that_reports_what_was_missed(routed, everything):
     watch = routed.watch(everything=everything)
     last_known = watch.get("a")
     with routed.link.outage():
@@ -44,7 +44,7 @@ def test_a_reconnect(routed, everything):
     assert routed.metric("cache_repairs_total") == routed.metric("cache_stale_seconds") == 0
 
 
-def test_a_reconnect_while_the_broker_still_holds_the_old_queue(scene):
+def test_a_watch_resyncs_while_the_broker_still_holds_its_old_queue(scene):
     watch = scene.watch()
     missed = scene.change_silently()
     scene.link.drop_client_side()
@@ -52,7 +52,9 @@ def test_a_reconnect_while_the_broker_still_holds_the_old_queue(scene):
     scene.expect_push(watch)
 
 
-def test_a_broker_restart(scene, own_broker, amqp_connect):
+def test_watches_resync_and_get_events_again_after_a_broker_restart(
+    scene, own_broker, amqp_connect
+):
     by_topic = amqp_connect(routing="topic", exchange="other")
     publishers = [scene.publisher, by_topic.publisher("groups")]
     watch = scene.watch()
@@ -69,7 +71,7 @@ def test_a_broker_restart(scene, own_broker, amqp_connect):
     wait_until(lambda: watch.get("c") == other.get("c") == pushed)
 
 
-def test_a_deleted_event_queue(routed, admin):
+def test_a_deleted_event_queue_is_made_again_and_causes_a_resync(routed, admin):
     watch = routed.watch()
     missed = routed.change_silently()
     admin.delete_queue(*[q["name"] for q in admin.queues() if q["name"].startswith("events_")])
@@ -79,7 +81,7 @@ def test_a_deleted_event_queue(routed, admin):
 
 
 @pytest.mark.parametrize("finder", ["publisher", "subscriber", "new watch", "new publisher"])
-def test_a_deleted_exchange_whoever_finds_it_missing(routed, admin, finder):
+def test_a_deleted_exchange_causes_a_resync_whoever_finds_it_missing(routed, admin, finder):
     watch = routed.watch()
     other = routed.connect().watch("groups")
     admin.delete_exchange(routed.exchange)
@@ -97,7 +99,7 @@ def test_a_deleted_exchange_whoever_finds_it_missing(routed, admin, finder):
     assert set(routed.bound_ids(admin)) >= set("abcd")
 
 
-def test_a_deleted_topic_exchange_is_news_for_every_type(scene, admin):
+def test_a_deleted_topic_exchange_resyncs_the_watches_of_every_type(scene, admin):
     scene.connect.keywords["routing"] = "topic"
     watch = scene.watch()
     ports = scene.connect().publisher("ports")
@@ -108,7 +110,7 @@ def test_a_deleted_topic_exchange_is_news_for_every_type(scene, admin):
 
 
 @pytest.mark.parametrize("then", ["it publishes", "it publishes and closes", "another starts"])
-def test_an_exchange_deleted_and_made_again_by_hand(routed, admin, then, timings):
+def test_an_exchange_deleted_and_made_again_by_hand_causes_a_resync(routed, admin, then, timings):
     timings.will_renewal_busy = 0.1 if then == "it publishes" else 300
     publisher = routed.connect().publisher("groups")
     watch = routed.watch(served=False)
@@ -127,7 +129,7 @@ def test_an_exchange_deleted_and_made_again_by_hand(routed, admin, then, timings
 
 
 @both_modes
-def test_a_publisher_killed_between_commit_and_publish(routed, spawn, everything):
+def test_a_publisher_killed_between_commit_and_publish_causes_a_resync(routed, spawn, everything):
     child = spawn(PUBLISHER, routed.routing)
     child.expect("ready")
     watch = routed.watch(everything=everything)
@@ -147,7 +149,7 @@ def test_a_publisher_killed_between_commit_and_publish(routed, spawn, everything
         "import os, signal; os.kill(os.getpid(), signal.SIGSTOP)",
     ],
 )
-def test_a_publisher_that_ends_uncleanly(scene, spawn, last_words):
+def test_a_publisher_that_ends_uncleanly_causes_a_resync(scene, spawn, last_words):
     child = spawn(PUBLISHER, "direct")
     child.expect("ready")
     watch = scene.watch()
@@ -178,7 +180,7 @@ def test_a_will_is_still_in_force_after_renewals_and_a_reconnect(scene, amqp_url
         bus.close()
 
 
-def test_publishers_that_start_and_close_cleanly_cause_none(routed, admin):
+def test_publishers_that_start_and_close_cleanly_cause_no_resync(routed, admin):
     watch = routed.watch(served=False)
     for close in ("publisher", "bus"):
         bus = routed.connect()
@@ -191,7 +193,7 @@ def test_publishers_that_start_and_close_cleanly_cause_none(routed, admin):
     assert routed.resyncs() == {}
 
 
-def test_a_close_that_cannot_flush(scene, amqp_broker):
+def test_a_publisher_that_closes_without_flushing_causes_a_resync(scene, amqp_broker):
     registry = CollectorRegistry()
     publisher = scene.connect(registry=registry).publisher("groups")
     watch = scene.watch(served=False)
@@ -205,7 +207,9 @@ def test_a_close_that_cannot_flush(scene, amqp_broker):
     assert set(scene.resyncs()) == {"publisher_lost"}
 
 
-def test_an_outbox_that_overflows(routed, amqp_url, timings):
+def test_events_that_overflow_the_publishers_buffer_are_replaced_by_a_resync(
+    routed, amqp_url, timings
+):
     """The will has been and gone by then, so only the notice can bring the news."""
     timings.max_buffer_bytes = 10_000
     registry = CollectorRegistry()
@@ -226,7 +230,9 @@ def test_an_outbox_that_overflows(routed, amqp_url, timings):
     assert metric(registry, "publishes_total", kind="event") == 1003
 
 
-def test_an_event_and_then_a_notice_that_the_broker_refuses(scene, admin, timings):
+def test_a_refused_event_is_replaced_by_a_notice_that_is_sent_until_confirmed(
+    scene, admin, timings
+):
     timings.notice_retry = 0.05
     watch = scene.watch()
     admin.declare_queue("full", arguments={"x-max-length": 0, "x-overflow": "reject-publish"})
@@ -242,7 +248,7 @@ def test_an_event_and_then_a_notice_that_the_broker_refuses(scene, admin, timing
 
 
 @both_modes
-def test_asking_for_one(routed, admin, everything):
+def test_a_manual_resync_binds_and_fetches_everything_again(routed, admin, everything):
     watch = routed.watch(everything=everything)
     admin.delete_exchange(routed.exchange)
     admin.declare_exchange(routed.exchange, routed.routing, durable=True)
@@ -328,19 +334,19 @@ def test_a_source_restored_from_a_backup_wins_over_higher_revisions(scene):
         scene.expect(watch, [Change("c", old, scene.source.rows["c"])])
 
 
-def test_a_restart_that_crosses_a_refused_bind(scene):
+def test_a_rebind_notice_that_crosses_a_refused_bind_still_ends_in_sync(scene):
     """The broker does not always answer our close of a channel that it is closing itself."""
     watch = scene.watch(served=False)
-    link, feed = watch._io, watch._event_queue.bindings_by_type["groups"]
+    link, bindings = watch._io, watch._event_queue.bindings_by_type["groups"]
 
     def cross():
         """On the I/O thread, so that our close and our answer to the broker's leave together."""
         connection = link.connection
-        feed._channel.bind("no such queue", scene.exchange, "a")
+        bindings._channel.bind("no such queue", scene.exchange, "a")
         connection.flush()
         while b"NOT_FOUND" not in b"".join(connection.transport.input):
             connection.transport.poll(time.monotonic() + 1)
-        feed.on_notice(watch._route.rebind_key)
+        bindings.on_notice(watch._route.rebind_key)
         connection.dispatch(time.monotonic())
 
     for count in range(1, 60):

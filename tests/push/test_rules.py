@@ -16,10 +16,11 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from pyamqprpc._push.events import EVERYTHING
-from pyamqprpc._push.resource import Value
-from pyamqprpc._push.watching.cache import CHUNK, Cache
+from pyamqprpc._push.resource import EVERYTHING, Value
+from pyamqprpc._push.watching.cache import Cache
 from pyamqprpc._push.watching.changes import Changes
+from pyamqprpc._push.watching.schedule import CHUNK
+from pyamqprpc._push.watching.store import Selection
 from pyamqprpc._timings import Timings
 
 IDS = "ab"
@@ -35,10 +36,11 @@ class World(RuleBasedStateMachine):
 
     def __init__(self, everything, rollbacks):
         super().__init__()
+        self.everything = everything
         self.rollbacks = rollbacks
         self.now = 1.0
         self.changes = Changes()
-        self.cache = Cache(Timings(), everything, self.changes.note)
+        self.cache = Cache(Timings(), self.changes.note)
         self.history = {id: [None] for id in IDS}
         self.revisions = dict.fromkeys(IDS, 0)
         self.went_back = set()
@@ -66,12 +68,10 @@ class World(RuleBasedStateMachine):
         return {id: states[-1] for id, states in self.history.items() if states[-1]}
 
     def cached(self):
-        return {id: entry.value for id, entry in self.cache.entries.items() if entry.value}
+        return {id: entry.value for id, entry in self.cache.store.entries.items() if entry.value}
 
     def wanted(self):
-        return {
-            id: v for id, v in self.source().items() if self.cache.everything or self.counts[id]
-        }
+        return {id: v for id, v in self.source().items() if self.everything or self.counts[id]}
 
     @rule(id=ids, kind=st.sampled_from(KINDS))
     def commit(self, id, kind):
@@ -101,11 +101,11 @@ class World(RuleBasedStateMachine):
 
     @rule(id=ids)
     def subscribe(self, id):
-        if not self.cache.everything:
+        if not self.everything:
             self.counts[id] += 1
             self.cache.subscribe([id], self.now)
 
-    @precondition(lambda self: not self.cache.everything)
+    @precondition(lambda self: not self.everything)
     @rule(id=ids)
     def unsubscribe(self, id):
         gone = self.cache.unsubscribe([id])
@@ -121,17 +121,17 @@ class World(RuleBasedStateMachine):
     @rule()
     def bind(self):
         if self.binding:
-            self.bindings.update(filter(self.cache.follows, self.binding))
-            self.cache.bound(self.now)
+            self.bindings.update(filter(self.cache.needs_binding, self.binding))
+            self.cache.schedule.bound(self.now)
             self.binding = None
         else:
-            self.binding = self.cache.take_unbound()
+            self.binding = self.cache.schedule.take_unbound()
 
     @rule()
     def lose_events(self):
         self.events.clear()
         self.cache.resync(self.now, rebind=False)
-        self.cache.hold_resync(self.now + 2, self.now)
+        self.cache.schedule.delay_resync(self.now + 2, self.now)
 
     @rule()
     def lose_bindings(self):
@@ -147,21 +147,21 @@ class World(RuleBasedStateMachine):
     def fetch(self, steps):
         """Asking, reading and answering are apart, so anything can come between them."""
         for _ in range(steps):
-            flight = self.cache.flight
-            if flight is None:
-                self.cache.next_fetch(self.now)
+            query = self.cache.schedule.query
+            if query is None:
+                self.cache.schedule.next_query(self.now)
             elif self.answer is None:
                 self.answer = self.source()
             else:
-                land = self.cache.fetched_ids if flight.ids == [EVERYTHING] else self.cache.fetched
-                land(self.answer, self.now)
+                take = self.cache.listed if query.selector else self.cache.fetched
+                take(self.answer, self.now)
                 self.answer = None
                 self.never_goes_back()
 
-    @precondition(lambda self: self.cache.flight)
+    @precondition(lambda self: self.cache.schedule.query)
     @rule()
     def fail_fetch(self):
-        self.cache.failed(self.now)
+        self.cache.schedule.failed(self.now)
         self.answer = None
 
     @rule(seconds=st.sampled_from([0.1, 1, 5]))
@@ -193,9 +193,9 @@ class World(RuleBasedStateMachine):
             (2, lambda: self.wait(pick([0.1, 1]))),
             (2, self.bind),
             (2, self.audit),
-            (1, lambda: self.cache.flight and self.fail_fetch()),
+            (1, lambda: self.cache.schedule.query and self.fail_fetch()),
             (0.3, lambda: pick([self.lose_events, self.lose_bindings])()),
-            (0.5, lambda: self.cache.everything or pick([self.subscribe, self.unsubscribe])(id)),
+            (0.5, lambda: self.everything or pick([self.subscribe, self.unsubscribe])(id)),
             (self.rollbacks, lambda: self.roll_back(id, pick([0, 1, 2]), chance.random() < 0.8)),
         ]
         weights, actions = zip(*steps, strict=True)
@@ -210,14 +210,14 @@ class World(RuleBasedStateMachine):
 
     @invariant()
     def never_goes_back(self):
-        for id, entry in self.cache.entries.items():
+        for id, entry in self.cache.store.entries.items():
             if entry.known and id not in self.went_back:
                 assert entry.value in self.history[id][self.reached[id] :]
                 self.reached[id] = self.history[id].index(entry.value, self.reached[id])
 
     @invariant()
     def is_right_when_it_has_no_reason_to_doubt(self):
-        if self.cache.stale_since() == math.inf and not self.events and not self.went_back:
+        if self.cache.schedule.stale_since() == math.inf and not self.events and not self.went_back:
             assert self.cached() == self.wanted()
 
     @rule()
@@ -230,22 +230,26 @@ class World(RuleBasedStateMachine):
                 self.bind()
             self.bind()
             self.handling = self.handling or self.changes.take(self.now)
-            if self.binding or self.cache.flight or self.cache.next_fetch(self.now):
+            if (
+                self.binding
+                or self.cache.schedule.query
+                or self.cache.schedule.next_query(self.now)
+            ):
                 self.fetch(1)
             elif self.handling:
                 self.handle(fails=False)
-            elif (due := min(self.cache.due(self.now), self.changes.due)) < math.inf:
+            elif (due := min(self.cache.schedule.due(self.now), self.changes.due)) < math.inf:
                 self.now = due
             else:
                 break
         else:
             raise AssertionError("it never comes to rest")
         assert self.cached() == self.wanted() == self.replayed
-        assert self.cache.stale_since() == math.inf
-        assert not self.cache.unverified
+        assert self.cache.schedule.stale_since() == math.inf
+        assert not self.cache.schedule.unverified
         assert not self.cache.repaired or self.went_back, "every change was published"
-        followed = self.source() if self.cache.everything else filter(self.counts.get, IDS)
-        assert set(self.cache.entries) == set(followed)
+        followed = self.source() if self.everything else filter(self.counts.get, IDS)
+        assert set(self.cache.store.entries) == set(followed)
 
     def teardown(self):
         self.settle()
@@ -261,16 +265,17 @@ def test_no_order_of_events_fetches_and_losses_leaves_the_cache_wrong(everything
 
 
 def test_an_update_dropped_as_old_is_not_forgotten_with_its_deleted_entry():
-    cache = Cache(Timings(), True, lambda *_: None)
+    cache = Cache(Timings(), lambda *_: None)
+    cache.store.selections[EVERYTHING] = Selection(1, known=True)
     cache.event("a", None, 0)
     fill(cache, {"a": Value(9, "9")})
     cache.event("a", None, 10)
-    cache.next_fetch(10)
+    cache.schedule.next_query(10)
     restored = Value(3, "3")
     cache.event("a", restored, 10)
     cache.fetched({}, 10)
     fill(cache, {"a": restored}, 10)
-    assert cache.entries["a"].value == restored
+    assert cache.store.entries["a"].value == restored
 
 
 @pytest.mark.parametrize(
@@ -289,22 +294,22 @@ def test_a_find_of_the_audit_is_no_repair_if_its_event_can_no_longer_come(excuse
 def fill(cache, source, now=0.0, bad=(), until=math.inf):
     """Bind and fetch until nothing is left to do. Returns what was asked for, and when."""
     asked = []
-    while cache.take_unbound():
-        cache.bound(now)
+    while cache.schedule.take_unbound():
+        cache.schedule.bound(now)
     while now < until:
-        if flight := cache.next_fetch(now):
-            asked.append((now, flight.ids))
-            if set(bad).intersection(flight.ids):
-                cache.failed(now)
+        if query := cache.schedule.next_query(now):
+            asked.append((now, query.ids))
+            if set(bad).intersection(query.ids):
+                cache.schedule.failed(now)
             else:
                 cache.fetched(source, now)
         else:
-            now = cache.due(now)
+            now = cache.schedule.due(now)
     return asked
 
 
 def subscribed(source, on_change=lambda *_: None):
-    cache = Cache(Timings(), False, on_change)
+    cache = Cache(Timings(), on_change)
     cache.subscribe(source, 0)
     return cache
 
@@ -320,16 +325,18 @@ def subscribed(source, on_change=lambda *_: None):
         (Value(4, "4"), Value(3, "3"), Value(3, "3"), True),
     ],
 )
-def test_an_update_that_crosses_a_fetch(update, answer, kept, asks_again):
+def test_an_update_that_crosses_a_fetch_keeps_the_newer_value_and_checks_any_conflict(
+    update, answer, kept, asks_again
+):
     source = {"a": Value(5, "5")}
     cache = subscribed(source)
     fill(cache, source)
     cache.audit()
-    cache.next_fetch(10)
+    cache.schedule.next_query(10)
     cache.event("a", update, 10)
     cache.fetched({"a": answer} if answer else {}, 10)
-    assert cache.entries["a"].value == kept
-    assert bool(cache.next_fetch(20)) == asks_again
+    assert cache.store.entries["a"].value == kept
+    assert bool(cache.schedule.next_query(20)) == asks_again
 
 
 def test_a_fetch_begun_before_a_loss_does_not_end_the_resync():
@@ -337,10 +344,10 @@ def test_a_fetch_begun_before_a_loss_does_not_end_the_resync():
     cache = subscribed(source)
     fill(cache, source)
     cache.audit()
-    cache.next_fetch(10)
+    cache.schedule.next_query(10)
     cache.resync(11, rebind=False)
     cache.fetched(source, 12)
-    assert cache.stale_since() == 11
+    assert cache.schedule.stale_since() == 11
 
 
 def test_ids_are_fetched_in_chunks_and_twice():
@@ -359,7 +366,7 @@ def test_a_flood_of_late_events_costs_one_fetch_and_a_duplicate_none():
     assert fill(cache, source, 10) == []
     for revision in range(1000):
         assert not cache.event("a", Value(revision, "0"), 10)
-    assert cache.stale_since() == math.inf
+    assert cache.schedule.stale_since() == math.inf
     assert fill(cache, source, 10) == [(11, ["a"])]
 
 
@@ -368,7 +375,7 @@ def test_an_id_that_cannot_be_fetched_is_soon_singled_out_and_then_seldom_tried(
     source = {str(n): Value(1, "0") for n in range(CHUNK)}
     cache = subscribed(source)
     asked = fill(cache, source, bad=[bad], until=100)
-    assert [id for id, entry in cache.entries.items() if not entry.known] == [bad]
+    assert [id for id, entry in cache.store.entries.items() if not entry.known] == [bad]
     assert max(now for now, ids in asked if ids != [bad]) < 10
     assert len([now for now, _ in asked if now > 50]) == 10
 
@@ -378,9 +385,9 @@ def test_notices_that_keep_coming_do_not_put_off_a_resync():
     fill(cache, {})
     for now in (10, 11, 12):
         cache.resync(now, rebind=False)
-        cache.hold_resync(now + 3, now)
-        assert not cache.next_fetch(now)
-    assert cache.next_fetch(13)
+        cache.schedule.delay_resync(now + 3, now)
+        assert not cache.schedule.next_query(now)
+    assert cache.schedule.next_query(13)
 
 
 def test_a_failing_handler_is_retried_ever_later_until_a_new_state_comes():
@@ -416,7 +423,7 @@ def test_memory_stays_within_twice_the_data_and_1_kb_an_id_under_a_flood(size):
             pass
         used = []
         for revision in range(2, 12):  # and the handler takes nothing more
-            for id in cache.entries:
+            for id in cache.store.entries:
                 cache.event(id, value(revision), 10)
                 cache.event(id, value(0), 10)
             used.append(tracemalloc.get_traced_memory()[0])

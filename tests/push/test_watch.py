@@ -26,7 +26,7 @@ from .scene import settle
 
 
 @pytest.mark.parametrize("everything", [False, True], ids=["subscribed", "everything"])
-def test_a_life_of_updates_deletes_and_recreations(routed, everything):
+def test_a_watch_follows_an_id_through_updates_a_delete_and_its_recreation(routed, everything):
     watch = routed.watch(everything=everything)
     source, publisher = routed.source, routed.publisher
     assert watch.get("d") is None
@@ -58,7 +58,7 @@ def test_late_events_from_a_second_publisher_change_nothing(routed):
     assert routed.metric("discarded_messages_total", reason="old_revision") == 1
 
 
-def test_a_reader_that_modifies_data_harms_nobody(scene):
+def test_modifying_the_data_that_a_watch_returned_leaves_its_cache_alone(scene):
     scene.source.put("a", {"rules": [22]})
     seen = []
     watch = scene.watch("a", on_change=lambda change: seen.append(change.new.data["rules"].pop()))
@@ -150,7 +150,7 @@ def test_an_agent_receives_only_its_own_ids_whatever_they_look_like(routed):
     assert watch.get(7) == routed.source.rows["7"]
 
 
-def test_everything_takes_in_no_other_type(routed):
+def test_a_watch_of_everything_gets_no_event_of_another_type(routed):
     watch = routed.watch(everything=True)
     bus = routed.connect()
     for type in ("groups.x", "group"):
@@ -305,7 +305,7 @@ def test_one_id_whose_fetch_always_raises_holds_up_no_other(scene):
 
 
 @pytest.mark.parametrize("small", ["agent", "publisher"])
-def test_any_size_gets_through_the_smallest_message_limit(scene, small):
+def test_a_resource_of_any_size_is_fetched_through_the_smallest_message_limit(scene, small):
     limits = {"agent": 2**20, "publisher": 2**20, small: 1024}
     scene.agent = scene.connect(registry=scene.registry, max_message_bytes=limits["agent"])
     bus = scene.connect(max_message_bytes=limits["publisher"])
@@ -337,7 +337,7 @@ def test_many_ids_are_fetched_in_chunks_while_calls_go_on(scene):
     assert 3 <= len(called) <= 12
 
 
-def test_events_from_another_language(scene, admin):
+def test_events_written_by_hand_are_taken_and_malformed_ones_are_counted(scene, admin):
     watch = scene.watch()
 
     def send(body):
@@ -356,7 +356,7 @@ def test_events_from_another_language(scene, admin):
 
 
 @pytest.mark.parametrize("first", ["publisher", "watch"])
-def test_the_second_to_disagree_on_routing_is_told(routed, first):
+def test_a_publisher_or_watch_with_another_routing_than_its_peers_is_refused(routed, first):
     second = {"publisher": "watch", "watch": "publisher"}[first]
     getattr(routed.connect(), first)("groups")
     other = routed.connect(routing={"direct": "topic", "topic": "direct"}[routed.routing])
@@ -366,7 +366,7 @@ def test_the_second_to_disagree_on_routing_is_told(routed, first):
     assert other.watch("ports").synced
 
 
-def test_a_watch_that_may_not_bind_is_told(scene, admin):
+def test_a_watch_that_may_not_bind_raises_a_config_error(scene, admin):
     assert scene.publisher.flush()
     with pytest.raises(ConfigError, match="pyamqprpc.groups"):
         scene.connect(admin.add_user(read="^(events_|reply_|amq)")).watch("groups")

@@ -150,8 +150,8 @@ class Agent:
                 "connected": link.connection is not None,
                 "blocked": link.blocked,
                 "bound": not syncer.down_since,
-                "fetching": self.watch._cache.flight is not None,
-                "trouble": syncer.trouble,
+                "fetching": self.watch._cache.schedule.query is not None,
+                "trouble": syncer.last_failure,
             }
             yield f"{self.name} is not synced: {state}"
             return

@@ -36,8 +36,9 @@ class EventBuffer:
         self._count = 0
         self._events: OrderedDict[_Event, None] = OrderedDict()  # unconfirmed, oldest first
         self._bytes = 0
-        self._owed: int | None = None  # the first event given up since the last notice was sent
-        self._noticing: int | None = None  # the same for the notice that is on its way
+        # The number of the first event that was given up, and for which a resync notice...
+        self._unannounced: int | None = None  # ...has yet to be sent
+        self._announcing: int | None = None  # ...has been sent, and is not yet confirmed
         self._flushers: dict[threading.Event, tuple[int, bool]] = {}
         self._retry = Timer(io.clock, self._send_notice)
         self._published = io.metrics.published
@@ -53,7 +54,7 @@ class EventBuffer:
         self.last_will.renew_soon()
 
     def flush(self, done: threading.Event, armed: bool = True) -> None:
-        """Waiting for the will to be ``armed`` makes sure that a crash afterwards is noticed."""
+        """With ``armed`` it also waits for the last will, so that a later crash is announced."""
         self._flushers[done] = (self._count, armed)
         self._wake_flushers()
 
@@ -79,13 +80,15 @@ class EventBuffer:
             self.closed.set()
 
     async def _prepare(self, connection: Connection) -> None:
-        if await exchange.for_publishing(self.io, connection, self._route):
+        if await exchange.declare_for_publishing(self.io, connection, self._route):
             await self.last_will.bind()
 
     def _overflow(self) -> None:
         unsent = [event for event in self._events if self._publisher.withdraw(event)]
-        if unsent and self._noticing is None:
-            _log.warning("%s: the outbox is full, so watchers will resync", self._route.type)
+        if unsent and self._announcing is None:
+            _log.warning(
+                "%s: too many events are unsent, so watchers will resync", self._route.type
+            )
         for event in unsent:
             self._give_up(event, "not_sent")
 
@@ -97,7 +100,7 @@ class EventBuffer:
         elif outcome in INTERRUPTED:
             self._publisher.put(event)
         else:
-            if self._noticing is None:
+            if self._announcing is None:
                 _log.warning(
                     "%s: the broker refused an event (%s), so watchers will resync",
                     self._route.type,
@@ -112,28 +115,28 @@ class EventBuffer:
 
     def _give_up(self, event: "_Event", outcome: str) -> None:
         self._remove(event, outcome)
-        self._owed = min(event.number, self._owed or event.number)
+        self._unannounced = min(event.number, self._unannounced or event.number)
         self._retry.set(0)
 
     def _send_notice(self) -> None:
-        if self._owed and self._noticing is None:
-            self._noticing, self._owed = self._owed, None
+        if self._unannounced and self._announcing is None:
+            self._announcing, self._unannounced = self._unannounced, None
             notice = self.io.send_notice(self._route.resync_key, RESYNC)
-            notice.waiters.append(lambda: self._on_noticed(notice.value[0]))
+            notice.waiters.append(lambda: self._on_notice_settled(notice.value[0]))
 
-    def _on_noticed(self, outcome: PublishOutcome) -> None:
-        assert self._noticing
+    def _on_notice_settled(self, outcome: PublishOutcome) -> None:
+        assert self._announcing
         refused = outcome in (PublishOutcome.FORBIDDEN, PublishOutcome.NACKED)
         if refused:
-            self._owed = min(self._noticing, self._owed or self._noticing)
-        self._noticing = None
+            self._unannounced = min(self._announcing, self._unannounced or self._announcing)
+        self._announcing = None
         self._retry.set_in(self.io.timings.notice_retry if refused else 0)
         self._wake_flushers()
 
     def _wake_flushers(self) -> None:
         arming = self.io.connection is not None and not self.last_will.armed
         first = next(iter(self._events), None)
-        waiting = (first.number if first else None, self._owed, self._noticing)
+        waiting = (first.number if first else None, self._unannounced, self._announcing)
         oldest = min(filter(None, waiting), default=self._count + 1)
         for done, (last, armed) in list(self._flushers.items()):
             if last < oldest and not (armed and arming):

@@ -20,7 +20,7 @@ RESYNC = b'{"kind":"resync"}'
 
 
 class LastWill:
-    """An unacked message in a queue of our own, which expires it into a notice once requeued.
+    """A message that we hold unacked. If we die, the broker dead-letters it as a resync notice.
 
     It travels through the type's exchange, and is renewed soon after any event. If it comes back
     unroutable, the exchange has been made anew and watchers have lost their bindings too.
@@ -64,14 +64,14 @@ class LastWill:
             await self._channel.bind(self._queue, self._route.exchange.name, self._queue)
 
     async def dispose(self, connection: Connection, clean: bool) -> None:
-        """Deleting its queue revokes the will, so after an unclean close say the same first."""
-        unprobed = self._sent or self._renew_at <= self._sent_at + self._timings.will_renewal_busy
-        self._renew_at = math.inf  # with its queue gone, a will would come back
+        """Revoke the will by deleting its queue. An unclean close first sends a resync notice."""
+        unchecked = self._sent or self._renew_at <= self._sent_at + self._timings.will_renewal_busy
+        self._renew_at = math.inf  # a will sent to the deleted queue would be returned
         try:
             if not clean:
                 await self._io.send_notice(self._route.resync_key, RESYNC)
-            if unprobed:  # the last events may have met an exchange without its bindings
-                await exchange.for_publishing(self._io, connection, self._route)
+            if unchecked:  # the last events may have met an exchange without its bindings
+                await exchange.declare_for_publishing(self._io, connection, self._route)
             if self._channel:
                 await self._channel.delete_queue(self._queue)
             elif self._queue:
@@ -87,7 +87,7 @@ class LastWill:
             | rabbitmq.expires(10)
             | rabbitmq.dead_letter(NOTICES, self._route.resync_key)
         )
-        await exchange.for_publishing(self._io, connection, self._route)
+        await exchange.declare_for_publishing(self._io, connection, self._route)
         with connection.channel() as channel:
             self._channel, self._renew_at = channel, 0
             try:
@@ -109,7 +109,7 @@ class LastWill:
             if outcome is PublishOutcome.FORBIDDEN:
                 raise Refused(ACCESS_REFUSED, reason)
             if outcome is PublishOutcome.RETURNED:
-                await exchange.for_publishing(self._io, connection, self._route, lost=True)
+                await exchange.declare_for_publishing(self._io, connection, self._route, lost=True)
                 await self.bind()
             if outcome is not PublishOutcome.CONFIRMED:
                 self._renew_at = self._sent_at + self._timings.will_renewal_busy / 10

@@ -7,9 +7,10 @@ from pyamqprpc._amqp.confirms import ConfirmedPublisher
 from pyamqprpc._amqp.io_thread import IOThread
 from pyamqprpc._amqp.message import Headers, Message, PublishOutcome
 from pyamqprpc._amqp.tasks import Timer
-from pyamqprpc._push.events import EVERYTHING, PROBE, Route
+from pyamqprpc._push.events import PROBE, Route
+from pyamqprpc._push.resource import EVERYTHING
 
-BUSY = 8  # events that make a probe worth its cost
+BUSY = 8  # a probe is sent only after this many events
 
 
 class WholeTypeProbe:
@@ -26,16 +27,16 @@ class WholeTypeProbe:
         self._both_keys = route.headers
         self._timings = io.timings
         self._events = events
-        self._publisher = ConfirmedPublisher(
-            io, route.exchange.name
-        )  # or probes would wait behind slow events
+        self._key = route.key(EVERYTHING).encode()
+        # Probes have their own channel, so that they do not wait behind slow events.
+        self._publisher = ConfirmedPublisher(io, route.exchange.name)
         self._written = 0  # events since the last probe
         self._nobody_until = -math.inf
-        self._next_at = 0.0  # never, while a probe is on its way
+        self._next_at = 0.0  # of the next probe; infinite while one is on its way
         self._probing = Timer(io.clock, self._send_probe)
 
     def headers(self, now: float) -> Headers:
-        """For an event that is being written."""
+        """Count an event that is being written, and return the headers that it needs."""
         self._written += 1
         if self._written == BUSY and self._both_keys:
             self._probing.set(self._next_at)
@@ -49,7 +50,7 @@ class WholeTypeProbe:
         if max(self._written, self._events.backlog) >= BUSY:
             sent_at = time.monotonic()
             self._written, self._next_at = 0, math.inf
-            probe = Message(EVERYTHING.encode(), PROBE, mandatory=True)
+            probe = Message(self._key, PROBE, mandatory=True)
             probe.on_outcome = lambda outcome, _: self._on_outcome(outcome, sent_at)
             self._publisher.put(probe)
 

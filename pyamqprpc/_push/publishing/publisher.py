@@ -1,4 +1,4 @@
-"""The public face of publishing."""
+"""``Publisher``, through which users publish the changes to one type."""
 
 import threading
 import time
@@ -9,7 +9,7 @@ from pyamqprpc._amqp.io_thread import IOThread
 from pyamqprpc._errors import Closed, EncodeError
 from pyamqprpc._push import events
 from pyamqprpc._push.events import Route
-from pyamqprpc._push.resource import Id, Resource, Value, freeze
+from pyamqprpc._push.resource import Id, Resource, Value, to_value
 from pyamqprpc._rpc.serving.server import Server
 
 from .buffer import EventBuffer
@@ -40,7 +40,7 @@ class Publisher:
         self._reset()
 
     def _reset(self) -> None:
-        """At first, and again in a forked child."""
+        """Set up the state of one process: at first, and again in a forked child."""
         self._lock = threading.RLock()
         self._buffer: EventBuffer | None = None
         self._server: Server | None = None  # answers watchers' fetches
@@ -58,7 +58,7 @@ class Publisher:
         """Publish a new or changed resource. One too large for a message goes as ``changed``."""
         if not isinstance(resource, Resource):
             raise EncodeError(f"{self._route.type}: update needs a Resource, not {resource!r:.80}")
-        self._publish(resource.id, "update", freeze(resource))
+        self._publish(resource.id, "update", to_value(resource))
 
     def delete(self, id: Id) -> None:
         """Say that a resource is gone. Watchers confirm it with the source."""
@@ -96,7 +96,7 @@ class Publisher:
         buffer.io.pace()
 
     def _open(self) -> EventBuffer:
-        """Call it with the lock."""
+        """This process's buffer, which is made if need be. The caller holds the lock."""
         if self._closed:
             raise Closed(f"the publisher of {self._route.type!r} is closed")
         if self._buffer is None:

@@ -26,7 +26,7 @@ class Changes:
     def __init__(self) -> None:
         self._ready: OrderedDict[str, Pending] = OrderedDict()
         self._failed: dict[str, Pending] = {}
-        self._retries: list[tuple[float, str]] = []  # a heap; void where the time differs
+        self._retries: list[tuple[float, str]] = []  # a heap; items whose time differs are obsolete
         self._taken: Pending | None = None
 
     def __len__(self) -> int:
@@ -37,7 +37,7 @@ class Changes:
         return self._retries[0][0] if self._retries else math.inf
 
     def note(self, id: str, old: Value | None, new: Value | None) -> None:
-        """A newer state does not wait out a backoff: it may be the cure."""
+        """A new state is reported without waiting for a retry, since it may mend the failure."""
         pending = self._ready.get(id) or self._failed.pop(id, None) or Pending(id, old, new)
         pending.new = new
         self._ready[id] = pending

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from pyamqprpc import _threads
 from pyamqprpc._amqp.io_thread import IOThread
-from pyamqprpc._push.resource import Change, Value, thaw
+from pyamqprpc._push.resource import Change, Value, to_resource
 
 from .changes import Changes, Pending
 
@@ -49,7 +49,7 @@ class Notifier:
         self._io.soon(self._io.metrics.forget, self)
 
     def join(self, timeout: float) -> None:
-        """Call it without the lock."""
+        """The caller must not hold the watch's lock."""
         if self._thread is not threading.current_thread():
             self._thread.join(timeout)
 
@@ -57,7 +57,9 @@ class Notifier:
         while pending := self._next():
             id = pending.id
             try:
-                self._on_change(Change(id, thaw(id, pending.old), thaw(id, pending.new)))
+                self._on_change(
+                    Change(id, to_resource(id, pending.old), to_resource(id, pending.new))
+                )
             except BaseException:
                 _log.exception("%s: on_change raised for %r, and will be retried", self._type, id)
                 self._io.soon(self._count_errors, 1)

@@ -14,10 +14,11 @@ from pyamqprpc._errors import ConfigError, Error
 from pyamqprpc._metrics import RESYNC_REASONS
 from pyamqprpc._pool import Pool
 from pyamqprpc._push import source
-from pyamqprpc._push.events import EVERYTHING, Event, Route
-from pyamqprpc._push.resource import Fetch, ListIds
+from pyamqprpc._push.events import Event, Route
+from pyamqprpc._push.resource import Fetch, ListIds, Target
 
-from .cache import Cache, Flight
+from .cache import Cache
+from .schedule import Query
 
 _log = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ FETCH_THREADS = 8  # one fetches; the rest stand in for those that hang
 class Syncer:
     """The I/O thread runs all of this but ``_fetch``, which its own threads run.
 
-    ``progress`` is the watch's condition. It guards the cache, and is notified when a fetch lands.
+    ``progress`` is the watch's condition. It guards the cache, and is notified after each fetch.
     """
 
     def __init__(
@@ -44,7 +45,7 @@ class Syncer:
         self.pool = Pool(f"fetch-{route.type}", FETCH_THREADS)
         self.started_or_refused = threading.Event()  # it can bind, or has been refused for good
         self.refusal: ConfigError | None = None
-        self.trouble = ""  # why fetches are failing, while they are
+        self.last_failure = ""  # why fetches are failing, while they are
         self.down_since: float | None = time.monotonic()  # while no event can reach it
         self._io = io
         self._timings = io.timings
@@ -54,64 +55,69 @@ class Syncer:
         self._audit_every = audit
         self._stopped = False
         self._was_up = False
-        self._patience = self._timings.fetch_timeout
+        self._timeout = self._timings.fetch_timeout
         self._pass_began: float | None = None  # of the current resync or audit
         self._verified_at = time.time()
-        self._complained_at = -math.inf
-        self._pumping = Timer(io.clock, self.pump)
-        self._overdue = Timer(io.clock, self._on_overdue)
-        self._auditing = Timer(io.clock, self._audit)
-        self._judging = Timer(io.clock, self._count_repairs)
+        self._logged_at = -math.inf
+        self._fetch_timer = Timer(io.clock, self.fetch_next)
+        self._timeout_timer = Timer(io.clock, self._on_timeout)
+        self._audit_timer = Timer(io.clock, self._audit)
+        self._repair_timer = Timer(io.clock, self._count_repairs)
 
-    def start(self, wake: Callable[[], None], drop: Callable[[list[str]], None]) -> None:
-        """``poke`` has the feed bind what is unbound, and ``drop`` has it unbind."""
+    def start(self, wake: Callable[[], None], drop: Callable[[list[Target]], None]) -> None:
+        """``wake`` asks the type's bindings to bind what is unbound, and ``drop`` to unbind."""
         self._wake, self._drop = wake, drop
         metrics, type = self._io.metrics, self.route.type
         for reason in RESYNC_REASONS:  # `increase` misses a series that is born at 1
             metrics.resyncs.labels(type, reason)
         for metric in (metrics.resync_duration, metrics.repairs, metrics.fetch_failures):
             metric.labels(type)
-        metrics.subscriptions.add(self, lambda: len(self._cache.entries), type)
+        metrics.subscriptions.add(self, lambda: len(self._cache.store.entries), type)
         metrics.stale.add(self, self.stale_for, type)
         if self._audit_every:
             metrics.verified.add(self, lambda: self._verified_at, type)
         self._schedule_audit()
 
-    def stop(self) -> list[str]:
+    def stop(self) -> list[Target]:
         """Returns what it had subscribed to."""
         self._stopped = True
-        for timer in (self._pumping, self._overdue, self._auditing, self._judging):
+        for timer in (
+            self._fetch_timer,
+            self._timeout_timer,
+            self._audit_timer,
+            self._repair_timer,
+        ):
             timer.cancel()
             timer.callback = lambda: None  # the clock keeps it until its time, but need not keep us
         self.pool.stop()
         self._io.metrics.forget(self)
         with self._progress:
-            return self._cache.subscriptions()
+            return list(self._cache.subscriptions())
 
     def stale_for(self) -> float:
         """For how many seconds the cache has been out of sync, or 0. Any thread may ask."""
         with self._progress:
-            since = min(self._cache.stale_since(), self.down_since or math.inf)
+            since = min(self._cache.schedule.stale_since(), self.down_since or math.inf)
         return max(0, time.monotonic() - since)
 
-    def follows(self, id: str) -> bool:
-        return self._cache.follows(id)
+    def needs_binding(self, target: Target) -> bool:
+        return self._cache.needs_binding(target)
 
     def on_subscribed(self) -> None:
         self._wake()
 
     def on_unsubscribed(self, ids: list[str]) -> None:
-        self._drop(ids)
-        self.pump()
+        self._drop(list(ids))
+        self.fetch_next()
 
-    def take_unbound(self) -> list[str]:
+    def take_unbound(self) -> list[Target]:
         with self._progress:
-            return self._cache.take_unbound()
+            return self._cache.schedule.take_unbound()
 
     def on_bound(self) -> None:
         with self._progress:
-            self._cache.bound(time.monotonic())
-        self.pump()
+            self._cache.schedule.bound(time.monotonic())
+        self.fetch_next()
 
     def on_up(self, cause: str | None) -> None:
         if self._was_up and cause:
@@ -138,7 +144,7 @@ class Syncer:
             current = self._cache.event(event.id, event.value, time.monotonic())
         if not current:
             self._io.metrics.discarded["old_revision"].inc()
-        self._pumping.set(0)  # once, after all the events that have been read
+        self._fetch_timer.set(0)  # once, after all the events that have been read
 
     def resync(self, reason: str, *, rebind: bool) -> None:
         with self._progress:
@@ -157,82 +163,82 @@ class Syncer:
         if reason != "audit":  # whose start is jittered already
             with self._progress:
                 jitter = 0 if reason == "manual" else random.uniform(0, self._timings.resync_jitter)
-                self._cache.hold_resync(now + jitter, now)
-        self.pump()
+                self._cache.schedule.delay_resync(now + jitter, now)
+        self.fetch_next()
 
-    def pump(self) -> None:
+    def fetch_next(self) -> None:
         """Start the next fetch, if one is due."""
         if self._stopped:
             return
         cache, now = self._cache, time.monotonic()
         with self._progress:
-            flight = cache.next_fetch(now)
-            self._pumping.set(cache.due(now))
-            passed = self._pass_began and not cache.unverified and not self.down_since
-            if cache.repaired and cache.swept:
-                self._judging.set_in(
-                    self._timings.second_fetch_after
-                )  # an event may yet explain them
+            query = cache.schedule.next_query(now)
+            self._fetch_timer.set(cache.schedule.due(now))
+            passed = self._pass_began and not cache.schedule.unverified and not self.down_since
+            if cache.repaired and cache.schedule.only_failures_remain:
+                # Count them only in a moment, since an event may yet explain them.
+                self._repair_timer.set_in(self._timings.second_fetch_after)
         if passed:
             self._end_pass(now)
-        if flight and self.pool.unfinished >= FETCH_THREADS:
-            self._on_answer(
-                flight, None, TimeoutError(f"{FETCH_THREADS} fetches have not returned")
-            )
-        elif flight:
-            self._overdue.set(now + self._patience)
-            self.pool.submit(self._fetch, flight)
+        if query and self.pool.unfinished >= FETCH_THREADS:
+            self._on_answer(query, None, TimeoutError(f"{FETCH_THREADS} fetches have not returned"))
+        elif query:
+            self._timeout_timer.set(now + self._timeout)
+            self.pool.submit(self._fetch, query)
 
-    def _fetch(self, flight: Flight) -> None:
+    def _fetch(self, query: Query) -> None:
         answer: Any = None
         try:
-            if flight.ids == [EVERYTHING]:
+            if query.selector:
                 answer = source.read_ids(self._list_ids)
             else:
-                answer = source.read(self._fetch_values, flight.ids)
+                answer = source.read(self._fetch_values, query.ids)
         except BaseException as error:
-            self._io.soon(self._on_answer, flight, None, error)
+            self._io.soon(self._on_answer, query, None, error)
         else:
-            self._io.soon(self._on_answer, flight, answer, None)
+            self._io.soon(self._on_answer, query, answer, None)
 
-    def _on_overdue(self) -> None:
-        error = TimeoutError(f"no answer within {self._patience:g} s")
-        self._patience = min(2 * self._patience, MAX_FETCH_TIMEOUT)
-        self._on_answer(self._cache.flight, None, error)
+    def _on_timeout(self) -> None:
+        error = TimeoutError(f"no answer within {self._timeout:g} s")
+        self._timeout = min(2 * self._timeout, MAX_FETCH_TIMEOUT)
+        self._on_answer(self._cache.schedule.query, None, error)
 
-    def _on_answer(self, flight: Flight | None, answer: Any, error: BaseException | None) -> None:
+    def _on_answer(self, query: Query | None, answer: Any, error: BaseException | None) -> None:
         cache, now = self._cache, time.monotonic()
-        if self._stopped or flight is None or flight is not cache.flight:
+        if self._stopped or query is None or query is not cache.schedule.query:
             return  # we gave up on it, and later answers may have come in
-        if self._overdue.at - now > self._patience - self._timings.fetch_timeout / 2 and not error:
-            self._patience = self._timings.fetch_timeout
-        self._overdue.cancel()
+        if (
+            self._timeout_timer.at - now > self._timeout - self._timings.fetch_timeout / 2
+            and not error
+        ):
+            self._timeout = self._timings.fetch_timeout
+        self._timeout_timer.cancel()
         if error:
-            self._complain(flight, error, now)
+            self._log_failure(query, error, now)
         else:
-            self.trouble = ""
+            self.last_failure = ""
         with self._progress:
             if error:
-                cache.failed(now)
-            elif flight.ids == [EVERYTHING]:
-                cache.fetched_ids(answer, now)
+                cache.schedule.failed(now)
+            elif query.selector:
+                cache.listed(answer, now)
             else:
                 cache.fetched(answer, now)
             # Before anyone is woken, so that the metrics agree with what they see.
-            self.pump()
+            self.fetch_next()
             self._progress.notify_all()
 
-    def _complain(self, flight: Flight, error: BaseException, now: float) -> None:
+    def _log_failure(self, query: Query, error: BaseException, now: float) -> None:
         self._io.metrics.fetch_failures.labels(self.route.type).inc()
-        self.trouble = f"{type(error).__name__}: {error}"
-        if now > self._complained_at + 30:
-            self._complained_at = now
-            what = "listing the ids" if flight.ids == [EVERYTHING] else f"fetching {flight.ids[:3]}"
+        self.last_failure = f"{type(error).__name__}: {error}"
+        if now > self._logged_at + 30:
+            self._logged_at = now
+            what = "listing the ids" if query.selector else f"fetching {query.ids[:3]}"
             _log.warning(
                 "%s: %s failed, and will be retried: %s",
                 self.route.type,
                 what,
-                self.trouble,
+                self.last_failure,
                 exc_info=None if isinstance(error, (Error, TimeoutError)) else error,
             )
 
@@ -243,7 +249,7 @@ class Syncer:
 
     def _schedule_audit(self) -> None:
         if self._audit_every:
-            self._auditing.set_in(self._audit_every * random.uniform(0.75, 1))
+            self._audit_timer.set_in(self._audit_every * random.uniform(0.75, 1))
 
     def _audit(self) -> None:
         self._schedule_audit()

@@ -1,4 +1,4 @@
-"""The public face of watching."""
+"""``Watch``, through which users read a cache and say what it follows."""
 
 import threading
 import time
@@ -6,8 +6,17 @@ from collections.abc import Callable
 
 from pyamqprpc import _checks
 from pyamqprpc._errors import CallTimeout, Closed, ConfigError, NotSubscribed
-from pyamqprpc._push.events import EVERYTHING, Route
-from pyamqprpc._push.resource import Change, Fetch, Id, ListIds, Resource, as_id, thaw
+from pyamqprpc._push.events import Route
+from pyamqprpc._push.resource import (
+    EVERYTHING,
+    Change,
+    Fetch,
+    Id,
+    ListIds,
+    Resource,
+    as_id,
+    to_resource,
+)
 from pyamqprpc._push.source import RemoteSource
 
 from .cache import Cache
@@ -51,9 +60,8 @@ class Watch:
         self._closed = False
         self._stopped = threading.Event()
         self._notifier = Notifier(io, route.type, lock, on_change) if on_change else None
-        self._cache = Cache(
-            io.timings, everything, self._notifier.note if self._notifier else lambda *_: None
-        )
+        self._cache = Cache(io.timings, self._notifier.note if self._notifier else lambda *_: None)
+        self._everything = everything
         if everything:
             self._cache.subscribe([EVERYTHING], time.monotonic())
         source = (fetch or remote.fetch, list_ids or remote.list_ids)
@@ -73,7 +81,7 @@ class Watch:
         """Follow these ids, and return at once. Each needs as many unsubscribes as subscribes."""
         checked = [self._route.checked_id(id) for id in ids]
         with self._open():
-            if not self._cache.everything:
+            if not self._everything:
                 self._cache.subscribe(checked, time.monotonic())
                 self._io.soon(self._syncer.on_subscribed)
         self._io.pace()
@@ -82,7 +90,7 @@ class Watch:
         """Undo one subscribe of each id. After its last, ``on_change`` hears no more of it."""
         checked = [as_id(id) for id in ids]
         with self._open():
-            gone = [] if self._cache.everything else self._cache.unsubscribe(checked)
+            gone = [] if self._everything else self._cache.unsubscribe(checked)
             if self._notifier:
                 for id in gone:
                     self._notifier.forget(id)
@@ -99,28 +107,28 @@ class Watch:
         key, cache = as_id(id), self._cache
 
         def answered() -> bool:
-            if entry := cache.entries.get(key):
+            if entry := cache.store.entries.get(key):
                 return entry.known
-            if not cache.everything:
+            if not self._everything:
                 raise NotSubscribed(f"{self._route.type}: {key!r:.80} is not subscribed")
-            return cache.listed
+            return cache.store.selections[EVERYTHING].known
 
         with self._open():
             if not self._wait(answered, timeout):
                 why = "the broker is out of reach" if self._syncer.down_since else ""
                 raise CallTimeout(
                     f"{self._route.type}: no answer for {key!r:.80} within {timeout:g} s "
-                    f"({why or self._syncer.trouble or 'the fetch is still under way'})"
+                    f"({why or self._syncer.last_failure or 'the fetch is still under way'})"
                 )
-            entry = cache.entries.get(key)
+            entry = cache.store.entries.get(key)
             value = entry.value if entry else None
-        return thaw(key, value)
+        return to_resource(key, value)
 
     def snapshot(self) -> dict[str, Resource]:
         """A copy of every cached resource that exists, by id, as of one moment. It never waits."""
         with self._open():
-            values = [(id, entry.value) for id, entry in self._cache.entries.items()]
-        return {id: resource for id, value in values if (resource := thaw(id, value))}
+            values = [(id, entry.value) for id, entry in self._cache.store.entries.items()]
+        return {id: resource for id, value in values if (resource := to_resource(id, value))}
 
     @property
     def synced(self) -> bool:

@@ -25,7 +25,7 @@ def has_second_key(scene, admin, timings):
     return has_second_key
 
 
-def test_the_key_goes_under_load_and_is_back_after_a_lease_with_no_answer(scene, has_second_key):
+def test_a_busy_publisher_omits_the_whole_type_key_only_until_its_lease_ends(scene, has_second_key):
     assert all(has_second_key() for _ in range(probe.BUSY))
     wait_until(lambda: not has_second_key())
     scene.publisher._buffer._probe._publisher.put = lambda message: None
