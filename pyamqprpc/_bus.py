@@ -1,7 +1,7 @@
 """The bus, from which servers, clients, publishers and watches are made."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from . import _checks, _metrics, _settings
 from ._errors import ConfigError
@@ -12,8 +12,12 @@ from ._push.resource import Change, Fetch, ListIds
 from ._push.source import RemoteSource, SourceEndpoint
 from ._push.watching.watch import Watch
 from ._rpc.calling.client import Client
+from ._rpc.calling.options import ClientOptions
 from ._rpc.serving.dispatch import Dispatcher
 from ._rpc.serving.server import Server
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 FETCH_WORKERS = 8  # few, so that a fleet that resyncs waits in the broker, not in the database
 
@@ -52,6 +56,7 @@ class Bus:
         namespace: str | None = None,
         exchange: str | None = None,
         workers: int = 32,
+        raises: Sequence[type[BaseException]] = (),
     ) -> Server:
         """Run the ``@rpc`` methods of the endpoints for a topic, and return once consuming.
 
@@ -59,8 +64,9 @@ class Bus:
         :param version: The endpoints' version, unless one has an ``rpc_version`` attribute.
         :param namespace: Their namespace, unless one has an ``rpc_namespace`` attribute.
         :param workers: How many methods may run at once.
+        :param raises: Expected errors of every method and of the middleware; see :func:`rpc`.
         """
-        dispatcher = Dispatcher(endpoints, version, namespace)
+        dispatcher = Dispatcher(endpoints, version, namespace, raises)
         lifecycle = self._lifecycle
         with lifecycle.adding() as io:
             part = lifecycle.add(
@@ -70,22 +76,26 @@ class Bus:
             part._start()
         return part
 
-    def client(self, topic: str, **options: Any) -> Client:
+    def client(self, topic: str, **options: "Unpack[ClientOptions]") -> Client:
         """A client of a topic. It costs nothing on the broker.
 
         :param timeout: Seconds for the whole of a call or cast; 60 by default.
         :param server: Reach only the server of this name.
         :param version: The least version that the endpoint must have, such as ``"1.2"``.
         :param namespace: The endpoint's namespace.
-        :param context: A dict of JSON values for ``current_request().context``.
-        :param fanout: Cast to every connected server of the topic.
+        :param context: A dict of JSON values for ``current_request().context``. Inside a method, a
+            client with none passes its caller's on.
+        :param inherit: Inside a method, ``False`` takes neither the context nor the deadline from
+            its caller.
+        :param raises: Error classes that come back as themselves, in place of :class:`RemoteError`.
+        :param fanout: Cast to every server of the topic.
         :param exchange: Another exchange than the bus's.
         :param monitor_timeout: Give up after this many seconds with no sign from the server.
         :param idempotent: Allow a request to be sent, and run, again if it may have been lost.
         :param reply_queue: ``"shared"``, or ``"per-call"`` for servers that predate it.
         """
         self._lifecycle.require("open", "draining")
-        return Client(self._lifecycle.caller, self._settings, topic, options)
+        return Client(self._lifecycle.caller, self._settings, topic, dict(options))
 
     def publisher(
         self, type: str, *, fetch: Fetch | None = None, list_ids: ListIds | None = None

@@ -1,7 +1,6 @@
 """A publisher's last will, which makes its watchers resync if it dies."""
 
 import math
-import time
 import uuid
 from collections.abc import Callable
 
@@ -13,6 +12,7 @@ from pyamqprpc._amqp.entities import ACCESS_REFUSED, NOTICES, Queue, Refused
 from pyamqprpc._amqp.io_thread import IOThread
 from pyamqprpc._amqp.message import Message, PublishOutcome
 from pyamqprpc._amqp.supervisor import Supervisor
+from pyamqprpc._clock import monotonic
 from pyamqprpc._push import exchange
 from pyamqprpc._push.events import Route
 
@@ -96,7 +96,7 @@ class LastWill:
                 await self.bind()
                 while True:
                     await self._step(connection)
-                    await channel.wait(self._renew_at - time.monotonic() if not self._sent else 60)
+                    await channel.wait(self._renew_at - monotonic() if not self._sent else 60)
             finally:
                 if self._sent:
                     self._publisher.withdraw(self._sent)
@@ -113,7 +113,7 @@ class LastWill:
                 await self.bind()
             if outcome is not PublishOutcome.CONFIRMED:
                 self._renew_at = self._sent_at + self._timings.will_renewal_busy / 10
-        if not self._sent and (now := time.monotonic()) >= self._renew_at:
+        if not self._sent and (now := monotonic()) >= self._renew_at:
             self._sent_at, self._renew_at = now, now + self._timings.will_renewal_idle
             message = self._sent = Message(self._queue.encode(), RESYNC, mandatory=True)
             message.on_outcome = lambda outcome, reason: self._on_outcome(message, outcome, reason)

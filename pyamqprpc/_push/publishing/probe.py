@@ -1,12 +1,12 @@
 """Sparing the broker an event's second key while nobody watches the whole type."""
 
 import math
-import time
 
 from pyamqprpc._amqp.confirms import ConfirmedPublisher
 from pyamqprpc._amqp.io_thread import IOThread
 from pyamqprpc._amqp.message import Headers, Message, PublishOutcome
 from pyamqprpc._amqp.tasks import Timer
+from pyamqprpc._clock import monotonic
 from pyamqprpc._push.events import PROBE, Route
 from pyamqprpc._push.resource import EVERYTHING
 
@@ -48,7 +48,7 @@ class WholeTypeProbe:
 
     def _send_probe(self) -> None:
         if max(self._written, self._events.backlog) >= BUSY:
-            sent_at = time.monotonic()
+            sent_at = monotonic()
             self._written, self._next_at = 0, math.inf
             probe = Message(self._key, PROBE, mandatory=True)
             probe.on_outcome = lambda outcome, _: self._on_outcome(outcome, sent_at)

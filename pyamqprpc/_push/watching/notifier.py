@@ -3,11 +3,11 @@
 import logging
 import math
 import threading
-import time
 from collections.abc import Callable
 
 from pyamqprpc import _threads
 from pyamqprpc._amqp.io_thread import IOThread
+from pyamqprpc._clock import monotonic
 from pyamqprpc._push.resource import Change, Value, to_resource
 
 from .changes import Changes, Pending
@@ -64,12 +64,12 @@ class Notifier:
                 _log.exception("%s: on_change raised for %r, and will be retried", self._type, id)
                 self._io.soon(self._count_errors, 1)
                 with self._work:
-                    self._changes.failed(time.monotonic())
+                    self._changes.failed(monotonic())
 
     def _next(self) -> Pending | None:
         with self._work:
             while not self._stopped:
-                now = time.monotonic()
+                now = monotonic()
                 if pending := self._changes.take(now):
                     return pending
                 due = self._changes.due

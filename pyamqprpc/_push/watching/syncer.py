@@ -10,6 +10,7 @@ from typing import Any
 
 from pyamqprpc._amqp.io_thread import IOThread
 from pyamqprpc._amqp.tasks import Timer
+from pyamqprpc._clock import monotonic
 from pyamqprpc._errors import ConfigError, Error
 from pyamqprpc._metrics import RESYNC_REASONS
 from pyamqprpc._pool import Pool
@@ -46,7 +47,7 @@ class Syncer:
         self.started_or_refused = threading.Event()  # it can bind, or has been refused for good
         self.refusal: ConfigError | None = None
         self.last_failure = ""  # why fetches are failing, while they are
-        self.down_since: float | None = time.monotonic()  # while no event can reach it
+        self.down_since: float | None = monotonic()  # while no event can reach it
         self._io = io
         self._timings = io.timings
         self._cache = cache
@@ -98,7 +99,7 @@ class Syncer:
         """For how many seconds the cache has been out of sync, or 0. Any thread may ask."""
         with self._progress:
             since = min(self._cache.schedule.stale_since(), self.down_since or math.inf)
-        return max(0, time.monotonic() - since)
+        return max(0, monotonic() - since)
 
     def needs_binding(self, target: Target) -> bool:
         return self._cache.needs_binding(target)
@@ -116,7 +117,7 @@ class Syncer:
 
     def on_bound(self) -> None:
         with self._progress:
-            self._cache.schedule.bound(time.monotonic())
+            self._cache.schedule.bound(monotonic())
         self.fetch_next()
 
     def on_up(self, cause: str | None) -> None:
@@ -130,7 +131,7 @@ class Syncer:
 
     def on_down(self) -> None:
         with self._progress:
-            self.down_since = time.monotonic()
+            self.down_since = monotonic()
             self._cache.resync(self.down_since, rebind=True)
 
     def on_refusal(self, error: ConfigError) -> None:
@@ -141,14 +142,14 @@ class Syncer:
 
     def on_event(self, event: Event) -> None:
         with self._progress:
-            current = self._cache.event(event.id, event.value, time.monotonic())
+            current = self._cache.event(event.id, event.value, monotonic())
         if not current:
             self._io.metrics.discarded["old_revision"].inc()
         self._fetch_timer.set(0)  # once, after all the events that have been read
 
     def resync(self, reason: str, *, rebind: bool) -> None:
         with self._progress:
-            self._cache.resync(time.monotonic(), rebind=rebind)
+            self._cache.resync(monotonic(), rebind=rebind)
         self.resync_begun(reason)
 
     def resync_begun(self, reason: str) -> None:
@@ -157,7 +158,7 @@ class Syncer:
             self._wake()
 
     def _begin(self, reason: str) -> None:
-        now = time.monotonic()
+        now = monotonic()
         self._io.metrics.resyncs.labels(self.route.type, reason).inc()
         self._pass_began = self._pass_began or now
         if reason != "audit":  # whose start is jittered already
@@ -170,7 +171,7 @@ class Syncer:
         """Start the next fetch, if one is due."""
         if self._stopped:
             return
-        cache, now = self._cache, time.monotonic()
+        cache, now = self._cache, monotonic()
         with self._progress:
             query = cache.schedule.next_query(now)
             self._fetch_timer.set(cache.schedule.due(now))
@@ -204,7 +205,7 @@ class Syncer:
         self._on_answer(self._cache.schedule.query, None, error)
 
     def _on_answer(self, query: Query | None, answer: Any, error: BaseException | None) -> None:
-        cache, now = self._cache, time.monotonic()
+        cache, now = self._cache, monotonic()
         if self._stopped or query is None or query is not cache.schedule.query:
             return  # we gave up on it, and later answers may have come in
         if (

@@ -1,10 +1,10 @@
 """``Watch``, through which users read a cache and say what it follows."""
 
 import threading
-import time
 from collections.abc import Callable
 
 from pyamqprpc import _checks
+from pyamqprpc._clock import monotonic
 from pyamqprpc._errors import CallTimeout, Closed, ConfigError, NotSubscribed
 from pyamqprpc._push.events import Route
 from pyamqprpc._push.resource import (
@@ -63,7 +63,7 @@ class Watch:
         self._cache = Cache(io.timings, self._notifier.note if self._notifier else lambda *_: None)
         self._everything = everything
         if everything:
-            self._cache.subscribe([EVERYTHING], time.monotonic())
+            self._cache.subscribe([EVERYTHING], monotonic())
         source = (fetch or remote.fetch, list_ids or remote.list_ids)
         self._syncer = Syncer(io, route, self._cache, self._progress, source, audit)
         io.soon(event_queue.add, self._syncer)
@@ -82,7 +82,7 @@ class Watch:
         checked = [self._route.checked_id(id) for id in ids]
         with self._open():
             if not self._everything:
-                self._cache.subscribe(checked, time.monotonic())
+                self._cache.subscribe(checked, monotonic())
                 self._io.soon(self._syncer.on_subscribed)
         self._io.pace()
 
@@ -144,7 +144,7 @@ class Watch:
     def resync(self) -> None:
         """Bind and fetch every id again, starting now. ``wait_synced`` waits for the end."""
         with self._open():
-            self._cache.resync(time.monotonic(), rebind=True)
+            self._cache.resync(monotonic(), rebind=True)
             self._io.soon(self._syncer.resync_begun, "manual")
         self._io.pace()
 
@@ -181,11 +181,11 @@ class Watch:
         return self._progress
 
     def _wait(self, condition: Callable[[], bool], timeout: float) -> bool:
-        deadline = time.monotonic() + _checks.seconds("timeout", timeout, zero=True)
+        deadline = monotonic() + _checks.seconds("timeout", timeout, zero=True)
         while not condition():
             if self._syncer.refusal:
                 raise ConfigError(*self._syncer.refusal.args)
-            left = deadline - time.monotonic()
+            left = deadline - monotonic()
             if left <= 0:
                 return False
             self._open().wait(left)
