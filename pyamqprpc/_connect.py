@@ -29,7 +29,8 @@ def connect(
 ) -> Bus:
     """Connect to a broker, and stay connected until the bus is closed.
 
-    :param url: One URL, a list of them, or oslo's multi-host form. The default is
+    :param url: One URL, a list of them, or oslo's multi-host form. ``"memory://name"`` needs
+        no broker, and reaches the buses of this process that have the same URL. The default is
         ``$PYAMQPRPC_URL``, and then localhost. A function that returns one of these is asked
         again before each attempt to connect, so that a password can change.
     :param exchange: The RPC exchange, and the prefix of the exchanges for events.

@@ -9,7 +9,8 @@ from urllib.parse import parse_qsl, unquote
 
 from ._errors import ConfigError
 
-_SCHEMES = ("amqp", "amqps", "rabbit", "kombu")  # the last is oslo's other name for "rabbit"
+_OSLO_SCHEMES = ("rabbit", "kombu")
+_SCHEMES = ("amqp", "amqps", "pyamqp", "memory", *_OSLO_SCHEMES)  # "pyamqp" is kombu's "amqp"
 _QUOTES = "\"'`\u2018\u2019\u201c\u201d<>"
 _URL = re.compile(r"(?P<scheme>[A-Za-z]+)://(?P<hosts>[^/?#]*)(?P<rest>.*)")
 _HOST = re.compile(r"(?:\[(?P<ipv6>[\w:.%-]+)\]|(?P<name>[\w.-]+))(?::(?P<port>[0-9]{1,5}))?")
@@ -30,7 +31,14 @@ class Address:
     vhost: str
     tls: bool
 
+    @property
+    def in_memory(self) -> bool:
+        """Whether it is a ``memory://`` broker. ``host`` is then its name."""
+        return not self.port
+
     def __str__(self) -> str:
+        if self.in_memory:
+            return f"memory://{self.host}"
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
@@ -50,6 +58,8 @@ def parse(urls: str | Sequence[str]) -> Brokers:
     if not parts:
         raise ConfigError("the list of broker URLs is empty")
     addresses = tuple(address for part in parts for address in part.addresses)
+    if len(addresses) > 1 and any(address.in_memory for address in addresses):
+        raise ConfigError("a memory:// URL cannot be one of several")
     if len({(address.vhost, address.tls) for address in addresses}) > 1:
         raise ConfigError("the broker URLs must all have the same vhost, and all use TLS or none")
     if any((part.options, part.oslo) != (parts[0].options, parts[0].oslo) for part in parts):
@@ -75,10 +85,14 @@ def _parse_one(url: str) -> Brokers:
     match = _URL.fullmatch(url)
     scheme = match["scheme"].lower() if match else ""
     if not match or scheme not in _SCHEMES:
-        raise ConfigError("the broker URL must start with amqp://, amqps:// or rabbit://")
+        raise ConfigError(
+            "the broker URL must start with amqp://, amqps://, rabbit:// or memory://"
+        )
+    if scheme == "memory":
+        return _parse_memory(match["hosts"] + match["rest"])
     if "@" in match["rest"] or "#" in match["rest"]:
         raise ConfigError(f"the broker URL has @ or # after the end of its host; {_ESCAPING}")
-    oslo = not scheme.startswith("amqp")
+    oslo = scheme in _OSLO_SCHEMES
     path, _, query = match["rest"].partition("?")
     vhost = _parse_vhost(path[1:], oslo)
     hosts = [host.strip() for host in match["hosts"].split(",")]
@@ -94,6 +108,12 @@ def _parse_one(url: str) -> Brokers:
     if len(dict(pairs)) < len(pairs):
         raise ConfigError("the broker URL gives an option twice, with different values")
     return Brokers(addresses, dict(sorted(pairs)), oslo)
+
+
+def _parse_memory(name: str) -> Brokers:
+    if "@" in name or "?" in name:
+        raise ConfigError("a memory:// URL has only a name, and no credentials or options")
+    return Brokers((Address(name.strip(" /"), 0, "", "", "/", tls=False),), {}, oslo=False)
 
 
 def _parse_vhost(text: str, oslo: bool) -> str:

@@ -1,7 +1,7 @@
 """The suite's fixtures, on top of those that users get."""
 
 import signal
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -62,6 +62,12 @@ def caplog(caplog):
     return caplog
 
 
+@pytest.fixture(params=["memory", "amqp"])
+def any_connect(request):
+    """Runs the test twice: with `memory_connect`, and with `amqp_connect`."""
+    return request.getfixturevalue(f"{request.param}_connect")
+
+
 @pytest.fixture
 def admin(amqp_broker, amqp_url):
     """An operator's view of this test's vhost."""
@@ -69,19 +75,29 @@ def admin(amqp_broker, amqp_url):
         yield admin
 
 
+@contextmanager
+def _spawning(url):
+    with ExitStack() as children:
+
+        def spawn(code, *args, env=None, **options):
+            env = {"PYAMQPRPC_URL": url, **(env or {})}
+            return children.enter_context(Child(code, *args, env=env, **options))
+
+        yield spawn
+
+
 @pytest.fixture
 def spawn(amqp_url):
     """Starts a `Child` whose PYAMQPRPC_URL is this test's vhost, and kills it after the test."""
-    children = []
+    with _spawning(amqp_url) as spawn:
+        yield spawn
 
-    def spawn(code, *args, env=None, **options):
-        env = {"PYAMQPRPC_URL": amqp_url, **(env or {})}
-        children.append(Child(code, *args, env=env, **options))
-        return children[-1]
 
-    yield spawn
-    for child in children:
-        child.close()
+@pytest.fixture
+def spawn_alone():
+    """Like `spawn`, with a memory:// URL and no broker."""
+    with _spawning("memory://") as spawn:
+        yield spawn
 
 
 @pytest.fixture

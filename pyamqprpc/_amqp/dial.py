@@ -60,6 +60,10 @@ def dial(
     first_connect: bool,
 ) -> tuple[Transport, Address]:
     """Connect, calling ``keep_going`` often meanwhile, and giving up when it returns false."""
+    if addresses[0].in_memory:
+        from .memory import MemoryTransport  # here, so that other programs never load it
+
+        return MemoryTransport(addresses[0].host, wakeup), addresses[0]
     race = _Race(settings, addresses, keep_going, first_connect)
     try:
         blocking = pika_adapter.open_blocking(None, race)
@@ -76,6 +80,8 @@ def declare_on_own_connection(settings: Settings, address: Address, queue: Queue
 
     That refusal ends the whole connection, so this blocks on one of its own.
     """
+    if address.in_memory:
+        return False
     try:
         with pika_adapter.open_blocking(_parameters(settings, address, address.host)) as connection:
             connection.channel().queue_declare(

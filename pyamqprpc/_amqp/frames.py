@@ -77,6 +77,20 @@ def publish(
     return parts
 
 
+def content(channel: int, properties: bytes, body: bytes) -> bytes:
+    """The frames that follow a delivery's method, with the body in one piece."""
+    header = struct.pack(">HHQ", 60, 0, len(body)) + properties
+    frames = [(HEADER, header), (BODY, body)] if body else [(HEADER, header)]
+    return b"".join(START.pack(kind, channel, len(data)) + data + b"\xce" for kind, data in frames)
+
+
+def without_expiration(encoded: bytes) -> bytes:
+    decoded = spec.BasicProperties()
+    decoded.decode(encoded)
+    decoded.expiration = None
+    return b"".join(decoded.encode())
+
+
 @functools.lru_cache(maxsize=256)
 def properties(persistent: bool, expiration_ms: int | None, headers: Headers) -> bytes:
     table = {key: list(value) if isinstance(value, tuple) else value for key, value in headers}

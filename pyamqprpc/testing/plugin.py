@@ -5,8 +5,9 @@ pytest_plugins = ["pyamqprpc.testing.plugin"]
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import pytest
@@ -15,6 +16,43 @@ from prometheus_client import CollectorRegistry
 import pyamqprpc
 
 from . import Broker, Proxy
+
+Connect = Callable[..., pyamqprpc.Bus]
+
+
+@contextmanager
+def _connecting(default_url: str) -> Iterator[Connect]:
+    with ExitStack() as buses:
+
+        def connect(url: Any = None, **options: Any) -> pyamqprpc.Bus:
+            options.setdefault("registry", CollectorRegistry())
+            bus = pyamqprpc.connect(default_url if url is None else url, **options)
+            buses.callback(bus.close, timeout=5)
+            return bus
+
+        yield connect
+
+
+@pytest.fixture
+def memory_url() -> str:
+    """A ``memory://`` URL that belongs to this test."""
+    return f"memory://test-{uuid.uuid4().hex[:12]}"
+
+
+@pytest.fixture
+def memory_connect(memory_url: str) -> Iterator[Connect]:
+    """Like `pyamqprpc.connect`, by default to `memory_url` and with a new registry.
+
+    The buses are closed after the test, the newest first.
+    """
+    with _connecting(memory_url) as connect:
+        yield connect
+
+
+@pytest.fixture
+def memory_bus(memory_connect: Connect) -> pyamqprpc.Bus:
+    """A bus that needs no broker."""
+    return memory_connect()
 
 
 @pytest.fixture(scope="session")
@@ -39,19 +77,12 @@ def amqp_link(amqp_url: str) -> Iterator[Proxy]:
 
 
 @pytest.fixture
-def amqp_connect(amqp_url: str, amqp_link: Proxy) -> Iterator[Callable[..., pyamqprpc.Bus]]:
+def amqp_connect(amqp_url: str, amqp_link: Proxy) -> Iterator[Connect]:
     """Like `pyamqprpc.connect`, by default straight to this test's vhost and with a new registry.
 
     The buses are closed after the test, the newest first.
     """
-    with ExitStack() as buses:
-
-        def connect(url: str | list[str] | None = None, **options: Any) -> pyamqprpc.Bus:
-            options.setdefault("registry", CollectorRegistry())
-            bus = pyamqprpc.connect(amqp_url if url is None else url, **options)
-            buses.callback(bus.close, timeout=5)
-            return bus
-
+    with _connecting(amqp_url) as connect:
         yield connect
         # A link left silent would make each bus on it wait out its timeout.
         amqp_link.restore()
@@ -65,7 +96,7 @@ def amqp_registry() -> CollectorRegistry:
 
 @pytest.fixture
 def amqp_bus(
-    amqp_connect: Callable[..., pyamqprpc.Bus], amqp_link: Proxy, amqp_registry: CollectorRegistry
+    amqp_connect: Connect, amqp_link: Proxy, amqp_registry: CollectorRegistry
 ) -> pyamqprpc.Bus:
     """A bus on this test's vhost, connected through `amqp_link`."""
     return amqp_connect(amqp_link.url, registry=amqp_registry)

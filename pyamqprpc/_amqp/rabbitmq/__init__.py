@@ -4,8 +4,10 @@ This module has its error texts, arguments and headers, and does no I/O. ``shiel
 the one procedure that it needs.
 """
 
+import math
 import re
 from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 Arguments = dict[str, object]
 
@@ -119,3 +121,34 @@ def dead_letter(exchange: str, key: str | None = None) -> Arguments:
 def consumer_priority(priority: int) -> Arguments:
     """A queue delivers to a lower priority only while the higher ones have no room."""
     return {"x-priority": priority} if priority else {}
+
+
+# The same arguments as a broker reads them, for ``memory://``.
+
+
+class QueueRules(NamedTuple):
+    """Times are in seconds. What the arguments do not limit is infinite."""
+
+    expires: float
+    ttl: float
+    max_length: float
+    max_bytes: float
+    rejects_overflow: bool
+    dead_letter_exchange: str | None
+    dead_letter_key: str | None
+
+
+def queue_rules(arguments: Mapping[str, Any]) -> QueueRules:
+    return QueueRules(
+        expires=arguments.get("x-expires", math.inf) / 1000,
+        ttl=arguments.get("x-message-ttl", math.inf) / 1000,
+        max_length=arguments.get("x-max-length", math.inf),
+        max_bytes=arguments.get("x-max-length-bytes", math.inf),
+        rejects_overflow=arguments.get("x-overflow") == "reject-publish",
+        dead_letter_exchange=arguments.get("x-dead-letter-exchange"),
+        dead_letter_key=arguments.get("x-dead-letter-routing-key"),
+    )
+
+
+def priority_of(arguments: Mapping[str, Any]) -> int:
+    return int(arguments.get("x-priority", 0))
