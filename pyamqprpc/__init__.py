@@ -14,7 +14,9 @@ from ._errors import (
     NotExecuted,
     NotSubscribed,
     OutcomeUnknown,
+    Overloaded,
     RemoteError,
+    Retry,
     SendTimeout,
     ServerLost,
     Unavailable,
@@ -24,12 +26,14 @@ from ._push.publishing.publisher import Publisher
 from ._push.resource import Change, Resource
 from ._push.watching.watch import Watch
 from ._rpc.calling.client import Client
+from ._rpc.calling.stream import Stream
+from ._rpc.contract import Api, rpc
 from ._rpc.request import Request, current_request
-from ._rpc.serving.dispatch import rpc
 from ._rpc.serving.server import Server
 from ._version import __version__
 
 __all__ = [
+    "Api",
     "Bus",
     "CallTimeout",
     "Change",
@@ -44,13 +48,16 @@ __all__ = [
     "NotExecuted",
     "NotSubscribed",
     "OutcomeUnknown",
+    "Overloaded",
     "Publisher",
     "RemoteError",
     "Request",
     "Resource",
+    "Retry",
     "SendTimeout",
     "Server",
     "ServerLost",
+    "Stream",
     "Unavailable",
     "UnsupportedVersion",
     "Watch",

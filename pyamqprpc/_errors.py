@@ -4,14 +4,19 @@
 
     Error
     ├── NotExecuted
-    │   ├── Unavailable ── SendTimeout
+    │   ├── Unavailable ── SendTimeout, Overloaded
     │   └── NoSuchMethod, UnsupportedVersion, InvalidArguments, EncodeError, Closed
     ├── OutcomeUnknown
     │   └── CallTimeout, ConnectionLost, ServerLost
     ├── RemoteError
+    ├── Retry
     ├── ConfigError
     └── NotSubscribed
 """
+
+from typing import Any
+
+MAX_RETRY_DELAY = 30 * 24 * 3600
 
 
 class Error(Exception):
@@ -30,6 +35,10 @@ class SendTimeout(Unavailable, TimeoutError):
     """The deadline passed before the request could be sent."""
 
 
+class Overloaded(Unavailable):
+    """The servers are behind, and one refused the call since it could not have finished in time."""
+
+
 class NoSuchMethod(NotExecuted):
     """The server has no method of that name that is marked with ``@rpc``."""
 
@@ -39,7 +48,7 @@ class UnsupportedVersion(NotExecuted):
 
 
 class InvalidArguments(NotExecuted):
-    """The arguments do not fit the method's signature."""
+    """The arguments do not fit the method's signature, or the annotations of its contract."""
 
 
 class EncodeError(NotExecuted):
@@ -69,8 +78,9 @@ class ServerLost(OutcomeUnknown):
 class RemoteError(Error):
     """The method ran and raised, or its result could not be sent.
 
-    ``exc_type`` is the name of the exception's class, ``message`` its text and ``traceback`` the
-    server's traceback as one string.
+    ``exc_type`` and ``module`` name the exception's class, ``message`` is its text and
+    ``traceback`` the server's traceback as one string. ``exc_args`` and ``exc_kwargs`` are its
+    ``args`` and ``kwargs``. An error that methods passed on keeps the values of the first.
     """
 
     def __init__(self, exc_type: str, message: str, traceback: str = "", where: str = "") -> None:
@@ -78,10 +88,37 @@ class RemoteError(Error):
         self.exc_type = exc_type
         self.message = message
         self.traceback = traceback
+        self.module = ""
+        self.exc_args: tuple[Any, ...] = ()
+        self.exc_kwargs: dict[str, Any] = {}
         self._where = where
+        self._bases: list[Any] = []  # the module and name of each base class, nearest first
+        self._attributes: dict[str, Any] = {}
+        self._rebuilt_as = 0  # the `id` of the class that the caller got in its place
 
     def __str__(self) -> str:
         return f"{self._where or 'the method'} raised {self.exc_type}: {self.message}"
+
+
+class Retry(Error):
+    """Raise it in a cast to have the cast run again, no sooner than ``after`` seconds from now.
+
+    No worker is held meanwhile, and the cast outlives a restart of its server. The tenth ``Retry``
+    parks it. In a call it is an ordinary error.
+    """
+
+    def __init__(self, after: float = 5) -> None:
+        if (
+            type(after) is bool
+            or not isinstance(after, (int, float))
+            or not 0 <= after <= MAX_RETRY_DELAY
+        ):
+            raise ConfigError(f"after must be a number of seconds up to 30 days, not {after!r:.80}")
+        super().__init__(after)
+        self.after = after
+
+    def __str__(self) -> str:
+        return f"try again in {self.after:g} s"
 
 
 class ConfigError(Error):

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, values
 from prometheus_client.core import GaugeMetricFamily
 
+from . import _forks
 from ._version import __version__
 
 CALL_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
@@ -31,6 +32,7 @@ DISCARD_REASONS = (
     "malformed",
     "expired",
     "duplicate",
+    "cancelled",
     "late_reply",
     "old_revision",
     "unroutable_reply",
@@ -38,6 +40,7 @@ DISCARD_REASONS = (
 CLIENT_OUTCOMES = (
     "ok",
     "remote_error",
+    "overloaded",
     "timeout",
     "unroutable",
     "not_sent",
@@ -152,7 +155,9 @@ class Metrics:
             for kind in ("cast", "event")
             for outcome in ("confirmed", "refused", "not_sent", "unknown")
         }
-        self.parked = counter("parked_casts", "Casts moved to the parking queue.", "topic")
+        self.parked = counter("parked_casts", "Casts moved to a parking queue.", "topic")
+        self.dropped_casts = counter("dropped_casts", "Casts that could not be parked.", "topic")
+        self.stream_items = counter("stream_items", "Items that streams sent.", "topic", "method")
 
         self.connected = gauge(
             ScrapedGauge("connected", "1 if every open bus is up.", None, min, 1, vanishes=True)
@@ -261,4 +266,4 @@ def _after_fork() -> None:
         metrics._forget_parent()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+_forks.on_fork(_after_fork)

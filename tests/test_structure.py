@@ -69,5 +69,9 @@ def test_only_the_adapter_uses_private_parts_of_pika():
     assert modules_matching(private) == {"pyamqprpc._amqp.pika_adapter"}
 
 
+def test_every_module_logs_through_the_librarys_own_loggers():
+    assert modules_matching(r"getLogger\(__name__") <= {"pyamqprpc._logs"}
+
+
 def test_only_the_dialect_names_rabbitmqs_arguments():
     assert modules_matching(r'"x-(?!pyamqprpc)|"CC"') == {"pyamqprpc._amqp.rabbitmq"}

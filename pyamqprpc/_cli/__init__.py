@@ -16,7 +16,7 @@ from pyamqprpc._errors import (
 )
 from pyamqprpc._version import __version__
 
-from . import call, serve, watch
+from . import call, parked, serve, watch
 from .common import complain
 
 # The first that fits is the exit status.
@@ -55,7 +55,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     if argv == ["--version"]:  # after a command, it is the endpoint's
         print(__version__)
         parser.exit()
-    defaults = argparse.Namespace(url=None, exchange="pyamqprpc")
+    defaults = argparse.Namespace(url=None, exchange="pyamqprpc", context=[])
     # Before Python 3.12, argparse leaves over the words that follow an option.
     args, rest = parser.parse_known_args(argv, defaults)
     for word in rest:
@@ -69,6 +69,12 @@ def _parser() -> _Parser:
     common = _Parser(add_help=False, argument_default=argparse.SUPPRESS)
     common.add_argument("--url", help="the broker (default: $PYAMQPRPC_URL, then localhost)")
     common.add_argument("--exchange", help="the RPC exchange (default: pyamqprpc)")
+    common.add_argument(
+        "--context",
+        action="append",
+        metavar="name=value",
+        help="an entry of each request's context",
+    )
     parser = _Parser(
         prog="pyamqprpc",
         parents=[common],
@@ -85,6 +91,6 @@ def _parser() -> _Parser:
         sub.set_defaults(run=run, fanout=False)
         return sub.add_argument
 
-    for module in (call, watch, serve):
+    for module in (call, watch, serve, parked):
         module.add_commands(command)
     return parser

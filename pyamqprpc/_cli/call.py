@@ -4,16 +4,15 @@ import argparse
 import contextlib
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future
 from typing import Any
 
 from pyamqprpc import _checks
-from pyamqprpc._errors import NoSuchMethod, UnsupportedVersion
+from pyamqprpc._errors import ConfigError, NoSuchMethod, UnsupportedVersion
 from pyamqprpc._rpc.calling.client import Client
 from pyamqprpc._rpc.wire import PING
 
-from .common import CLOSE_TIMEOUT, AddCommand, keywords, open_bus, print_json
-
-CONNECT_TIMEOUT = 10  # at most, for a command that sends one request
+from .common import CLOSE_TIMEOUT, CONNECT_TIMEOUT, AddCommand, keywords, open_bus, print_json
 
 
 def add_commands(command: AddCommand) -> None:
@@ -30,13 +29,34 @@ def add_commands(command: AddCommand) -> None:
         add("--version", help="the least version of the endpoint, such as 1.2")
         add("--namespace", help="the endpoint's namespace")
         add("--fanout", action="store_true", help="reach every connected server (cast only)")
+    call("--stream", action="store_true", help="print a line for each item that it yields")
+    call("--all", action="store_true", help="call every server, and print a line for each")
 
 
 def _call(args: argparse.Namespace) -> None:
+    if args.stream and args.all:
+        raise ConfigError("--stream cannot go with --all")
     arguments = keywords(args.words)
     with _client(args, version=args.version, namespace=args.namespace) as client:
-        result = client.call(args.method, **arguments)
-    print_json(result)
+        if args.stream:
+            with client.stream(args.method, **arguments) as items:
+                for item in items:
+                    print_json(item)
+        elif args.all:
+            _print_each(client.gather(args.method, **arguments))
+        else:
+            print_json(client.call(args.method, **arguments))
+
+
+def _print_each(futures: dict[str, Future[Any]]) -> None:
+    """The first error among them gives the exit status."""
+    for server, future in sorted(futures.items()):
+        if error := future.exception():
+            print_json({"server": server, "error": type(error).__name__, "message": str(error)})
+        else:
+            print_json({"server": server, "result": future.result()})
+    for _, future in sorted(futures.items()):
+        future.result()
 
 
 def _cast(args: argparse.Namespace) -> None:

@@ -20,7 +20,9 @@ from pyamqprpc import _checks
 from pyamqprpc._bus import Bus
 from pyamqprpc._connect import connect
 from pyamqprpc._errors import ConfigError
+from pyamqprpc._rpc.request import Request
 
+CONNECT_TIMEOUT = 10  # at most, for a command that does one thing and ends
 CLOSE_TIMEOUT = 2  # for a command that has nothing to drain
 
 #: Adds a command, given its name, function and help, and returns its parser's ``add_argument``.
@@ -43,6 +45,13 @@ def until_signal(
 
 
 def open_bus(args: argparse.Namespace, **options: Any) -> Bus:
+    if context := keywords(args.context):
+
+        def add_context(request: Request) -> contextlib.nullcontext[None]:
+            request.context |= context
+            return contextlib.nullcontext()
+
+        options["client_middleware"] = [add_context]
     return connect(args.url, exchange=args.exchange, name=f"pyamqprpc {args.command}", **options)
 
 

@@ -1,4 +1,4 @@
-"""``@rpc`` and ``Api``: how methods are marked, and what the marks say. No I/O, threads or clock."""
+"""``@rpc`` and ``Api``: the marks on methods, and what they say. No I/O, threads or clock."""
 
 import contextlib
 import inspect
@@ -22,7 +22,7 @@ class Mark:
     raises: ErrorClasses
     owner: type | None = None  # the class that defines it
     name: str = ""
-    definitions: tuple[Any, ...] = ()  # its marked definitions, from the most derived one
+    definitions: tuple[tuple[type, Any], ...] = ()  # those with a mark, from the most derived
 
 
 @overload
@@ -87,7 +87,7 @@ def contract_mark(cls: type, name: str) -> Mark | None:
         raises=tuple(dict.fromkeys(kind for _, _, mark in found for kind in mark.raises)),
         owner=found[0][0],
         name=name,
-        definitions=tuple(member for _, member, _ in found),
+        definitions=tuple((base, member) for base, member, _ in found),
     )
 
 

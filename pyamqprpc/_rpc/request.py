@@ -1,40 +1,90 @@
-"""What a method can learn about the request that it is running."""
+"""What a method or a middleware can learn about a request."""
 
+import contextlib
+import math
 import os
-import time
+from collections.abc import Iterator, Mapping
 from contextvars import Context, ContextVar, copy_context
 from typing import Any
 
+from pyamqprpc._clock import monotonic
 from pyamqprpc._errors import Error
-
-from .wire import Incoming
 
 
 class Request:
-    """The request that the current thread is running; see :func:`current_request`."""
+    """One call or cast. A method gets it from :func:`current_request`; middleware is handed it."""
 
-    __slots__ = ("_context", "_incoming", "deadline", "redelivered")
+    __slots__ = ("_context", "args", "deadline", "is_cast", "method", "topic")
 
-    def __init__(self, incoming: Incoming, deadline: float, redelivered: bool) -> None:
-        self._incoming = incoming
-        self._context: dict[str, Any] | None = None
+    def __init__(
+        self,
+        topic: str,
+        method: str,
+        args: dict[str, Any],
+        context: dict[str, Any] | None,
+        is_cast: bool,
+        deadline: float,
+    ) -> None:
+        #: The topic that it was sent to.
+        self.topic = topic
+        #: The name of the method.
+        self.method = method
+        #: The arguments by name, as JSON values.
+        self.args = args
+        #: Whether it is a cast, for which nobody waits.
+        self.is_cast = is_cast
         self.deadline = deadline
-        #: Whether a server has had this request before, and so may have run some or all of it.
-        self.redelivered = redelivered
+        self._context = context
 
     @property
     def context(self) -> dict[str, Any]:
-        """The caller's context. Calls and casts made by the method pass it on."""
+        """The caller's context. A client's middleware may change it before the request is sent."""
         if self._context is None:
-            self._context = self._incoming.context
+            self._context = self._read_context()
         return self._context
 
-    def time_left(self) -> float:
-        """At most how many seconds the caller will still wait; infinite for a cast.
+    @context.setter
+    def context(self, context: Mapping[str, Any]) -> None:
+        self._context = dict(context)
 
-        Time spent in the broker's queue is not deducted, since clocks are never compared.
+    def time_left(self) -> float:
+        """At most how many seconds the caller will still wait; infinite for a cast or a stream."""
+        return max(0.0, self.deadline - monotonic())
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether the caller has cancelled, left its stream or reached its deadline."""
+        return monotonic() >= self.deadline
+
+    @property
+    def draining(self) -> bool:
+        """Whether the server is closing, and is waiting for this method to return."""
+        return False
+
+    @property
+    def redelivered(self) -> bool:
+        """Whether a server has had this request before, and so may have run some or all of it."""
+        return False
+
+    @property
+    def attempt(self) -> int:
+        """1 at first, and one more after each :class:`Retry`."""
+        return 1
+
+    def _read_context(self) -> dict[str, Any]:
+        return {}
+
+    # A server overrides the next two. The I/O thread calls them for calls that the method makes.
+
+    def _call_begins(self, io: object, control_key: str, blocking: bool) -> str | None:
+        """``None`` unless the call is to the method's own server; see ``ServerPolicy``.
+
+        Otherwise it is empty to send the call as usual, or the key that reaches that server alone.
         """
-        return max(0.0, self.deadline - time.monotonic())
+        return None
+
+    def _own_call_ended(self) -> None:
+        pass
 
 
 running: ContextVar[Request | None] = ContextVar("pyamqprpc.request", default=None)
@@ -55,3 +105,23 @@ def detached_context() -> Context:
     context = copy_context()
     context.run(running.set, None)
     return context
+
+
+@contextlib.contextmanager
+def simulated_request(
+    *,
+    context: Mapping[str, Any] | None = None,
+    topic: str = "test",
+    method: str = "test",
+    args: Mapping[str, Any] | None = None,
+    is_cast: bool = False,
+    timeout: float = math.inf,
+) -> Iterator[Request]:
+    """A block in which :func:`current_request` works, for testing a method or a middleware."""
+    deadline = monotonic() + timeout
+    request = Request(topic, method, dict(args or {}), dict(context or {}), is_cast, deadline)
+    token = running.set(request)
+    try:
+        yield request
+    finally:
+        running.reset(token)

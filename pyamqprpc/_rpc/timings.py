@@ -15,3 +15,8 @@ class CallTimings:
     give_back_after: float = 0.25  # how long a request waits for a worker before others may have it
     suspect_gap: float = 0.25  # between sending back two requests that may crash their server
     rebind_every: float = 300.0  # oslo's callers remake a deleted exchange and tell nobody
+    stuck_after: float = 300.0  # a ping fails once no worker has made progress for this long
+    unreceivable_pause: float = 600.0  # how long to leave a queue whose next message is too large
+
+    # Streams
+    stream_lease: float = 20.0  # either end gives the other up after this long a silence

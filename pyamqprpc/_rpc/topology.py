@@ -1,5 +1,7 @@
 """The exchanges and queues of a topic, named as oslo.messaging names them."""
 
+import hashlib
+import math
 import uuid
 
 from pyamqprpc import _checks
@@ -9,6 +11,11 @@ from pyamqprpc._settings import Flags
 
 MAX_TOPIC_BYTES = 210  # leaves room for the suffixes below, within AMQP's 255
 WEEK = 7 * 24 * 3600
+OUTAGE = 30 * 60  # how long a private queue outlives its last use
+REDECLARE_AFTER = (
+    60  # how often a delay queue that is in use is declared, so that it does not expire
+)
+MAX_FAILED_CASTS, MAX_FAILED_BYTES = 10_000, 256 * 2**20
 
 
 def address(topic: str, server: str | None) -> str:
@@ -34,18 +41,47 @@ def server_queue(name: str, flags: Flags, *, named: bool) -> Queue:
 
 
 def fanout_queue(topic: str) -> Queue:
-    """A server's private queue, for fanout casts and notices.
+    """A server's private queue, which keeps fanout casts through an outage of that server.
 
     Nothing is ever dead-lettered from it. That argument only has the broker check that the user may
     write to the default exchange, as replying requires.
     """
-    name = f"{topic}_fanout_{uuid.uuid4().hex}"
-    return Queue(name, exclusive=True, auto_delete=True, arguments=rabbitmq.dead_letter(""))
+    arguments = (
+        rabbitmq.queue_type(quorum=False) | rabbitmq.expires(OUTAGE) | rabbitmq.dead_letter("")
+    )
+    return Queue(f"{topic}_fanout_{uuid.uuid4().hex}", durable=True, arguments=arguments)
 
 
-def parking_queue(topic: str, flags: Flags) -> Queue:
-    arguments = rabbitmq.queue_type(quorum=rabbitmq.is_quorum(flags.queue_arguments))
-    return Queue(f"{topic}_parked", durable=True, arguments=arguments)
+def parking_queue(topic: str, flags: Flags, *, has_run: bool) -> Queue:
+    """Casts that ran and raised have a bounded queue, so that they cannot crowd out the others."""
+    if has_run:
+        bound = rabbitmq.bounded(MAX_FAILED_CASTS, MAX_FAILED_BYTES)
+        return Queue(f"{topic}_parked_failed", durable=True, arguments=_like_servers(flags) | bound)
+    return Queue(f"{topic}_parked", durable=True, arguments=_like_servers(flags))
+
+
+def delay_queue(topic: str, destination: str, seconds: float, flags: Flags) -> Queue:
+    """Where a cast waits until it expires into the queue ``destination``.
+
+    Only the first message of a queue can expire. So there is a queue for each power of two, and a
+    cast waits less than twice as long as it asked to.
+    """
+    step = 2 ** max(0, math.ceil(math.log2(max(seconds * 1000, 1))))
+    digest = hashlib.sha256(destination.encode()).hexdigest()[:12]
+    arguments = (
+        _like_servers(flags)
+        | rabbitmq.dead_letter("", destination)
+        | rabbitmq.expires(step / 1000 + OUTAGE)
+    )
+    return Queue(f"{topic}_retry_{digest}_{step}ms", durable=True, arguments=arguments)
+
+
+def is_delay_queue(queue: Queue) -> bool:
+    return queue.name.endswith("ms")
+
+
+def _like_servers(flags: Flags) -> rabbitmq.Arguments:
+    return rabbitmq.queue_type(quorum=rabbitmq.is_quorum(flags.queue_arguments))
 
 
 def reply_exchange(queue: str) -> Exchange:
@@ -56,3 +92,13 @@ def reply_exchange(queue: str) -> Exchange:
 def rebind_key(exchange: str, address: str) -> str:
     """Where a caller that finds no queue asks the servers of an address to bind again."""
     return notice_key("bind", exchange, address)
+
+
+def control_key(exchange: str, address: str) -> str:
+    """Reaches the control queue of each server of an address."""
+    return notice_key("control", f"{exchange}/{address}")
+
+
+def server_key(server_id: str) -> str:
+    """Reaches the control queue of one running server."""
+    return notice_key("server", server_id)

@@ -1,49 +1,24 @@
 """oslo.messaging's wire format, and that of its ancestors. No I/O, threads or clock."""
 
-import contextlib
 import json
-import traceback
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from json.encoder import encode_basestring_ascii as quote
 from typing import Any
 
 from pyamqprpc import _json
-from pyamqprpc._errors import (
-    EncodeError,
-    Error,
-    InvalidArguments,
-    NoSuchMethod,
-    RemoteError,
-    ServerLost,
-    Unavailable,
-    UnsupportedVersion,
-)
+from pyamqprpc._errors import EncodeError
+
+from .flow import Batch
 
 PING = "oslo_rpc_server_ping"
-HEAD_BYTES = 220  # the most that `request` puts around a tail
+HEAD_BYTES = 270  # the most that `request` puts around a tail
+BUS_ID_CHARS = 20  # each unique id begins with that of its caller's bus
+EXPIRES_AT = 0.9  # the share of a call's timeout after which the broker drops it
 
 _ENVELOPE = '{"oslo.version":"2.0","oslo.message":'
 _CONTEXT = "_context_"
-_DISPATCHER = "oslo_messaging.rpc.dispatcher"
-_VERDICT = "pyamqprpc"  # our own key in a failure: the class to raise, whatever oslo would make
-_VERDICTS: dict[str, type[Error]] = {
-    error.__name__: error
-    for error in (
-        EncodeError,
-        InvalidArguments,
-        NoSuchMethod,
-        ServerLost,
-        Unavailable,
-        UnsupportedVersion,
-    )
-}
-_OSLO_VERDICTS = {
-    (_DISPATCHER, "NoSuchMethod"): "NoSuchMethod",
-    (_DISPATCHER, "UnsupportedVersion"): "UnsupportedVersion",
-    ("oslo.messaging.rpc.dispatcher", "NoSuchMethod"): "NoSuchMethod",
-    ("oslo.messaging.rpc.dispatcher", "UnsupportedVersion"): "UnsupportedVersion",
-}
 
 
 def unwrap(body: bytes) -> tuple[dict[str, Any], bool]:
@@ -78,6 +53,18 @@ def fields(values: Mapping[str, Any]) -> str:
     )
 
 
+def scope_fields(version: str | None, namespace: str | None) -> str:
+    return (
+        fields({"version": version, "namespace": namespace})
+        if version or namespace is not None
+        else ""
+    )
+
+
+def call_fields(idempotent: bool, monitor_timeout: float | None) -> str:
+    return fields({"_idempotent": idempotent or None}) + f'"_timeout":{monitor_timeout or "null"},'
+
+
 def context_fields(context: Mapping[str, Any], where: str) -> str:
     return "".join(
         f"{quote(_CONTEXT + key)}:{_json.dumps(value, f'{where}: context entry {key}')},"
@@ -98,7 +85,7 @@ def tail(method: str, args: dict[str, Any], more: str, enveloped: bool, where: s
 
 
 _CAST_HEAD = '{"_unique_id":"%b",'
-_CALL_HEAD = '{"_unique_id":"%b","_msg_id":"%b","_reply_q":"%b",'
+_CALL_HEAD = '{"_unique_id":"%b","_msg_id":"%b","_reply_q":"%b","_sent":%d,"_left":%d,'
 _HEADS = {
     (is_call, enveloped): (_ENVELOPE + quote(head)[:-1] if enveloped else head).encode()
     for is_call, head in ((False, _CAST_HEAD), (True, _CALL_HEAD))
@@ -106,26 +93,11 @@ _HEADS = {
 }
 
 
-def request(tail: bytes, enveloped: bool, *ids: bytes) -> bytes:
-    """``ids`` are the unique id and, for a call, the message id and the reply queue."""
-    return _HEADS[len(ids) > 1, enveloped] % ids + tail
-
-
-def read_failure(failure: object, where: str) -> Error:
-    """Nothing that a failure names is imported or built: it only picks from our own classes."""
-    try:
-        detail = _json.loads(failure) if isinstance(failure, str) else None
-    except ValueError:
-        detail = None
-    if not isinstance(detail, dict):
-        return RemoteError("Exception", f"an unreadable failure: {failure!r:.200}", "", where)
-    name, message = str(detail.get("class")), str(detail.get("message", ""))
-    verdict = detail.get(_VERDICT) or _OSLO_VERDICTS.get((str(detail.get("module")), name))
-    if error := _VERDICTS.get(str(verdict)):
-        return error(f"{where}: {message}")
-    lines = detail.get("tb")
-    text = "".join(map(str, lines)) if isinstance(lines, list) else str(lines or "")
-    return RemoteError(name, message, text, where)
+def request(tail: bytes, enveloped: bool, *head: bytes | float) -> bytes:
+    """``head`` is the unique id. A call also has its message id, its reply queue, and in
+    milliseconds the reading of its caller's monotonic clock and the time left to its deadline.
+    """
+    return _HEADS[len(head) > 1, enveloped] % head + tail
 
 
 # The server's side
@@ -137,6 +109,7 @@ class Incoming:
     enveloped: bool
     unique_id: str | None
     reply_to: bytes | None  # None for a cast
+    reply_fields: str = ""  # spliced into each reply
 
     @property
     def context(self) -> dict[str, Any]:
@@ -151,24 +124,46 @@ class Incoming:
         seconds = self.payload.get("_timeout")
         return seconds if type(seconds) in (int, float) and 0 < seconds < 1e9 else None  # type: ignore[operator]
 
-    def replies(self, result: str = "null", failure: str | None = None) -> list[bytes]:
-        """The final answer, from an encoded result or failure.
+    @property
+    def timing(self) -> tuple[str, float, float] | None:
+        """The caller's bus, its clock at the sending, and its timeout. Older callers send none."""
+        sent, left = self.payload.get("_sent"), self.payload.get("_left")
+        if type(sent) is int and type(left) is int and 0 <= sent < 2**53 and 0 <= left < 2**53:
+            return (self.unique_id or "")[:BUS_ID_CHARS], sent / 1000, left / 1000
+        return None
+
+    @property
+    def stream_bytes(self) -> int:
+        """How large a batch may be, if the caller reads the answer as a stream, and else 0."""
+        size = self.payload.get("_stream")
+        return size if type(size) is int and size > 0 and self.reply_to else 0
+
+    def replies(
+        self, result: str = "null", failure: str | None = None, offset: int | None = None
+    ) -> list[bytes]:
+        """The final answer, from an encoded result or failure. A stream's has its end offset.
 
         Callers too old to send ``_timeout`` ignore a result in the ending message, so theirs
         goes ahead of it.
         """
         encoded = "null" if failure is None else quote(failure)
         if "_timeout" in self.payload or result == encoded == "null":
-            return [self._reply(result, encoded, "true")]
+            end = "" if offset is None else f'"_end":{offset},'
+            return [self._reply(result, encoded, "true", end)]
         return [self._reply(result, encoded, "false"), self._reply("null", "null", "true")]
 
     def heartbeat(self) -> bytes:
         return self._reply("null", "null", "false")
 
-    def _reply(self, result: str, failure: str, ending: str) -> bytes:
+    def batch(self, server_id: str, batch: Batch) -> bytes:
+        place = f'"_server":"{server_id}","_start":{batch.start},"_end":{batch.end},'
+        return self._reply("null", "null", "false", f'{place}"_items":[{",".join(batch.items)}],')
+
+    def _reply(self, result: str, failure: str, ending: str, more: str = "") -> bytes:
         shared = self.payload.get("_reply_q")
         msg_id = f'"_msg_id":{quote(self.payload["_msg_id"])},' if shared else ""
-        payload = f'{{{msg_id}"ending":{ending},"failure":{failure},"result":{result}}}'
+        head = msg_id + self.reply_fields + more
+        payload = f'{{{head}"ending":{ending},"failure":{failure},"result":{result}}}'
         return wrap(payload, self.enveloped)
 
 
@@ -191,48 +186,13 @@ def read_request(body: bytes) -> Incoming:
     )
 
 
-def verdict(error: Error) -> str:
-    """The failure for a request that this server did not run, named as oslo would name it."""
-    kind = type(error).__name__
-    name, module = kind, "pyamqprpc"
-    if isinstance(error, (NoSuchMethod, UnsupportedVersion)):
-        module = _DISPATCHER
-    elif isinstance(error, InvalidArguments):
-        name, module = "TypeError", "builtins"
-    return _failure(name, module, str(error), [], [str(error)], {}, kind)
+def rewrite(body: bytes, **changes: Any) -> bytes:
+    """A request with these keys changed. Raises ``ValueError``."""
+    payload, enveloped = unwrap(body)
+    return wrap(json.dumps(payload | changes, separators=(",", ":")), enveloped)
 
 
-def failure(error: BaseException, room: int | None = None) -> str:
-    """The failure for what a method raised, with each text cut to ``room`` if that is given."""
-    message, lines = _printed(error), traceback.format_exception(error)
-    # oslo's callers build the exception anew from these two.
-    args, kwargs = [_plain(arg) for arg in error.args], {}
-    with contextlib.suppress(Exception):  # most have none, and any may be something else
-        kwargs = {str(key): _plain(value) for key, value in error.kwargs.items()}  # type: ignore[attr-defined]
-    if room is not None:
-        message = message[:room]
-        lines, args, kwargs = ["".join(lines)[:room]], [message], {}
-    kind = type(error)
-    return _failure(kind.__name__, kind.__module__, message, lines, args, kwargs, "RemoteError")
-
-
-def _plain(value: object) -> object:
-    try:
-        _json.dumps(value, "")
-    except EncodeError:
-        return _printed(value)
-    return value
-
-
-def _printed(value: object) -> str:
-    try:
-        return str(value)
-    except Exception:
-        return "(its text cannot be printed)"
-
-
-def _failure(
-    name: str, module: str, message: str, tb: list[str], args: object, kwargs: object, kind: str
-) -> str:
-    detail = {"class": name, "module": module, "message": message, "tb": tb}
-    return json.dumps({**detail, "args": args, "kwargs": kwargs, _VERDICT: kind})
+def reply_id(start: bytes) -> str | None:
+    """The message id of a reply of which only the start is known. oslo's have it at the end."""
+    match = re.search(rb'^.{0,60}?"_msg_id\\?":\\?"(\w+)', start)
+    return match[1].decode() if match else None

@@ -326,7 +326,7 @@ def test_serve_exports_metrics_and_drains_on_sigterm(spawn, amqp_bus, admin, tmp
     assert (metric(scrape, "server_workers"), metric(scrape, "server_workers_busy")) == (3, 1)
 
     server.terminate()
-    wait_until(lambda: not any(row["queue_name"].startswith("tools") for row in admin.consumers()))
+    wait_until(lambda: not {"tools", "tools.a"} & {row["queue_name"] for row in admin.consumers()})
     server.terminate()  # an impatient supervisor
     server.send("finished")
     assert slow.result(30) == "finished"

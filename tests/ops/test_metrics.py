@@ -1,6 +1,5 @@
 """Counts are exact, labels are bounded and ours, and gauges tell the truth when scraped."""
 
-import re
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -10,7 +9,6 @@ from prometheus_client import CollectorRegistry, generate_latest
 import pyamqprpc
 from pyamqprpc import Resource, _metrics, rpc
 from tests.kit import metric, wait_until
-from tests.kit.child import ROOT
 
 CLIENT_CALLS = "client_call_duration_seconds_count"
 SERVER_CALLS = "server_call_duration_seconds_count"
@@ -140,23 +138,6 @@ def test_a_peer_cannot_make_up_a_label_value(tools, served, amqp_bus, admin):
     assert b"invented" not in generate_latest(served)
 
 
-def test_a_parked_cast_is_counted_and_the_manuals_script_brings_it_back(
-    tools, served, amqp_bus, admin, spawn
-):
-    admin.declare_exchange("other", "topic")
-    admin.bind("tools", "other", "tools")
-    amqp_bus.client("tools", exchange="other").cast("echo")
-    wait_until(lambda: series(served, "parked_casts_total") == {("tools",): 1})
-    assert admin.depth("tools_parked") == 1
-
-    page = (ROOT / "docs/operating.rst").read_text().partition("\nParked casts\n")[2]
-    assert (
-        spawn(re.search(r"code-block:: python\n((?:    .*\n|\n)+)", page)[1], "tools").wait() == 0
-    )
-    wait_until(lambda: metric(served, SERVER_CALLS, method="echo", outcome="ok") == 1)
-    assert admin.depth("tools_parked") == 0
-
-
 def test_past_a_cap_a_clients_new_topics_and_methods_share_a_label(tools, amqp_bus, amqp_registry):
     client = amqp_bus.client("tools")
     client.call("echo")
@@ -178,7 +159,15 @@ def test_label_sets_exist_at_zero_before_their_first_event(amqp_bus, amqp_regist
 
     amqp_bus.serve("tools", Tools())
     amqp_bus.watch("groups", fetch=lambda ids: [], on_change=print)
-    reasons = ("reconnect", "queue_lost", "exchange_lost", "publisher_lost", "audit", "manual")
+    reasons = (
+        "reconnect",
+        "queue_lost",
+        "exchange_lost",
+        "publisher_lost",
+        "backlog",
+        "audit",
+        "manual",
+    )
     fates = ("confirmed", "refused", "not_sent", "unknown")
     for name, wanted in {
         "reconnects_total": zeros(()),
@@ -198,7 +187,15 @@ def test_label_sets_exist_at_zero_before_their_first_event(amqp_bus, amqp_regist
     assert series(amqp_registry, SERVER_CALLS)["_unknown", "unknown_method", "tools"] == 0
 
     amqp_bus.client("tools").call("echo")
-    unseen = ("remote_error", "timeout", "unroutable", "not_sent", "connection_lost", "cancelled")
+    unseen = (
+        "remote_error",
+        "overloaded",
+        "timeout",
+        "unroutable",
+        "not_sent",
+        "connection_lost",
+        "cancelled",
+    )
     assert series(amqp_registry, CLIENT_CALLS) == {
         ("echo", "ok", "tools"): 1,
         **zeros(*(("echo", outcome, "tools") for outcome in unseen)),

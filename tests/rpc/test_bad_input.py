@@ -74,17 +74,14 @@ def test_bad_endpoints_and_server_options_are_named(amqp_bus, admin):
     assert admin.queues() == []
 
 
-def test_a_method_must_return_its_result():
+def test_an_async_method_cannot_be_marked():
     async def coroutine(): ...
 
-    def generator():
+    async def generator():
         yield
 
-    async def both():
-        yield
-
-    for function in (coroutine, generator, both):
-        with pytest.raises(ConfigError, match="no async, no yield"):
+    for function in (coroutine, generator):
+        with pytest.raises(ConfigError, match="cannot be async"):
             rpc(function)
     with pytest.raises(ConfigError, match="idempotent=True"):
         rpc(True)

@@ -134,7 +134,7 @@ def test_calls_inside_a_method_inherit_its_deadline_and_context(amqp_bus):
     class Relay:
         @rpc
         def outer(self):
-            inner = amqp_bus.client("relay", timeout=3600, context={"hop": 2})
+            inner = amqp_bus.client("relay", timeout=3600)
             inner.call("inner")
             inner.cast("inner")
 
@@ -148,7 +148,7 @@ def test_calls_inside_a_method_inherit_its_deadline_and_context(amqp_bus):
     client = amqp_bus.client("relay", timeout=50, context=context)
     context["user"]["roles"].append("added too late")
     client.options(timeout=40).call("outer")
-    expected = {"user": {"roles": ["a"]}, "hop": 2}
+    expected = {"user": {"roles": ["a"]}, "hop": 1}
     assert seen.get(timeout=WAIT) == (expected, pytest.approx(25, abs=15.01), False)
     assert seen.get(timeout=WAIT) == (expected, math.inf, False)
     with pytest.raises(pyamqprpc.Error, match="only inside"):
@@ -197,10 +197,10 @@ def test_a_cast_that_raises_is_logged_and_not_run_again(desk, client, admin, cap
 
 
 ERRORS = {
-    "Error": "NotExecuted OutcomeUnknown RemoteError ConfigError NotSubscribed",
+    "Error": "NotExecuted OutcomeUnknown RemoteError Retry ConfigError NotSubscribed",
     "NotExecuted": "Unavailable NoSuchMethod UnsupportedVersion InvalidArguments "
     "EncodeError Closed",
-    "Unavailable": "SendTimeout",
+    "Unavailable": "SendTimeout Overloaded",
     "OutcomeUnknown": "CallTimeout ConnectionLost ServerLost",
 }
 
@@ -211,7 +211,8 @@ def test_errors_form_the_documented_tree_and_can_be_pickled():
             kind = getattr(pyamqprpc, name)
             assert kind.__bases__[0] is getattr(pyamqprpc, parent)
             assert issubclass(kind, TimeoutError) == name.endswith("Timeout")
-            error = kind("KeyError", "m", "tb", "t.m") if kind is RemoteError else kind("t.m: why")
+            arguments = {"RemoteError": ["KeyError", "m", "tb", "t.m"], "Retry": [3]}
+            error = kind(*arguments.get(name, ["t.m: why"]))
             copy = pickle.loads(pickle.dumps(error))
             assert (type(copy), str(copy), vars(copy)) == (kind, str(error), vars(error))
 
@@ -275,7 +276,7 @@ def test_pending_calls_have_a_bound_and_give_their_room_back(
     desk.gate.set()
     assert results([*held, waiting]) == [0, 1, 2, "desk"]
     assert -1 not in desk.started
-    wait_until(lambda: inside(amqp_bus)._taken == inside(amqp_bus)._freed)
+    wait_until(lambda: not inside(amqp_bus).room.used)
 
 
 def test_closing_the_bus_ends_each_call_with_what_is_known(desk, client, amqp_bus, amqp_link):

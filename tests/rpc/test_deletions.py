@@ -19,7 +19,7 @@ def test_a_server_recovers_from_the_deletion_of_its_queue(serve, client, admin, 
     desk.wait_for("running")
     admin.delete_queue(queue(admin, name)["name"])
     if name == "desk_fanout_":  # without that queue the server is not among the connected
-        wait_until(lambda: len(admin.consumers()) == 4)
+        wait_until(lambda: len(admin.consumers()) == 5)
     assert client.call("note", tag="topic") == client.options(server="a").call("note", tag="a")
     client.options(fanout=True).cast("note", tag="fanout")
     desk.gate.set()

@@ -154,7 +154,7 @@ def test_a_server_outranks_its_half_open_connection(serve, amqp_link, amqp_conne
     desk = serve(url=amqp_link.url, bus={"heartbeat": 600}, server="a")
     client = amqp_connect().client("desk", timeout=WAIT)
     amqp_link.drop_client_side()
-    wait_until(lambda: len(admin.consumers()) == 6)
+    wait_until(lambda: len(admin.consumers()) == 8)  # four queues, twice
     for each in (client, client.options(server="a")):
         assert [each.call("echo", value=n) for n in range(6)] == list(range(6))
     client.options(fanout=True).cast("note", tag="fanout")

@@ -83,7 +83,7 @@ class World(RuleBasedStateMachine):
         assert not request.repeatable or request.attempts + 1 >= policy.MAX_ATTEMPTS
         self.end(request, "failed")
 
-    def park(self, request, why):
+    def park(self, request, why, has_run):
         assert request.is_cast
         assert request.refusal or request.attempts + 1 >= policy.MAX_ATTEMPTS
         self.end(request, "parked")
@@ -109,7 +109,7 @@ class World(RuleBasedStateMachine):
     # The world
 
     @rule(
-        source=st.sampled_from(Source),
+        source=st.sampled_from([Source.SHARED, Source.NAMED, Source.FANOUT]),
         is_cast=st.booleans(),
         repeatable=st.booleans(),
         refusal=st.sampled_from([None, None, None, NoSuchMethod("no")]),

@@ -15,7 +15,7 @@ from pyamqprpc import (
     SendTimeout,
 )
 from pyamqprpc._amqp.message import PublishOutcome
-from pyamqprpc._rpc import wire
+from pyamqprpc._rpc import failures
 from pyamqprpc._rpc.calling.calls import Call, PendingCalls
 from pyamqprpc._timings import Timings
 
@@ -31,8 +31,8 @@ OUTCOMES = [
     (PublishOutcome.TOO_LARGE, False),
     (PublishOutcome.FORBIDDEN, False),
 ]
-REFUSAL = {"failure": wire.verdict(NoSuchMethod("no")), "ending": True}
-FAILURE = {"failure": wire.failure(NoSuchMethod("raised by the method")), "ending": True}
+REFUSAL = {"failure": failures.verdict(NoSuchMethod("no")), "ending": True}
+FAILURE = {"failure": failures.describe(NoSuchMethod("raised by the method")), "ending": True}
 
 
 class Known(Call):
@@ -61,6 +61,9 @@ class World(RuleBasedStateMachine):
         assert not call.queued and not call.published and not call.endings
         assert call.idempotent or not call.arrived, "it could run twice"
         call.queued, call.heard_at = True, math.inf
+
+    def why_unsent(self, call):
+        return "the model says so"
 
     def no_queue(self, call):
         call.asking = True

@@ -4,28 +4,34 @@ import itertools
 import math
 import secrets
 import threading
-import time
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 
+from pyamqprpc import _threads
 from pyamqprpc._amqp import rabbitmq
 from pyamqprpc._amqp.confirms import WINDOW_MESSAGES, ConfirmedPublisher
 from pyamqprpc._amqp.connection import Connection
+from pyamqprpc._amqp.entities import NOTICES
 from pyamqprpc._amqp.io_thread import IOThread
 from pyamqprpc._amqp.message import Message, PublishOutcome
 from pyamqprpc._amqp.tasks import Timer
-from pyamqprpc._errors import Closed, Error
+from pyamqprpc._clock import monotonic
+from pyamqprpc._errors import CallTimeout, Closed
 from pyamqprpc._pool import Pool
 from pyamqprpc._rpc import topology, wire
 
 from .calls import PendingCalls, State
 from .future import CallFuture
-from .outgoing import Outgoing, Target
+from .notices import REPORT_AFTER, Notices
+from .outgoing import Outgoing
 from .replies import PerCallReplies, Replies, SharedReplies
+from .room import Room
 
 CALL_BYTES = 2048  # what a pending call costs besides its request
 MAX_IDLE_PUBLISHERS = 64
 SAFE_BYTES = 2**16  # we assume that every broker accepts a message of this size
-CALLBACK_THREADS = 16
+POOL_THREADS = 16
+OVERDUE = 0.5  # the I/O thread ends calls on time; this covers one that is starved or stalled
 SWEEP_GAP = 0.01  # between two searches of all pending calls for those that are due
 
 _CAST_OUTCOMES = {"ok": "confirmed", "unroutable": "refused", "not_sent": "not_sent"}
@@ -39,21 +45,28 @@ class _Copy(Message):
     def __init__(self, caller: "Caller", call: Outgoing) -> None:
         self.caller = caller
         self.call = call
-        self.key = call.target.key
+        self.key = call.via.encode() if call.via else call.target.key
         self.mandatory = True
-        self.persistent = call.is_cast
-        self.deadline = None if call.is_cast else call.deadline
+        # A fanout goes to private queues, which need not outlast the broker.
+        self.persistent = call.is_cast and not call.target.fanout
+        self.deadline = None
         self.headers = ()
 
     def writing(self, now: float) -> bool:
         caller, call = self.caller, self.call
         if now >= call.deadline or call.future.abandoned:
             return False
-        address = () if call.is_cast else caller.replies(call).address(call)
-        if address is None:
-            return False
-        unique_id = caller.new_id().encode()
-        self.body = wire.request(call.tail, not call.target.per_call, unique_id, *address)
+        call.unique_id = unique_id = caller.new_id()
+        head: tuple[bytes | float, ...] = (unique_id.encode(),)
+        if not call.is_cast:
+            address = caller.replies(call).address(call)
+            if address is None:
+                return False
+            left = call.deadline - now
+            head += (*address, now * 1000 + 1, left * 1000 + 1)  # `%d` rounds down
+            call.sent_at, self.deadline = now, now + left * wire.EXPIRES_AT
+            caller.notices.clock_timer.set(now + left * REPORT_AFTER)
+        self.body = wire.request(call.tail, not call.target.per_call, *head)
         caller.pending.written(call, now)
         if call.monitor < math.inf:
             caller.schedule_sweep()
@@ -69,93 +82,96 @@ class _Copy(Message):
 class Caller:
     """All the calls and casts of one bus.
 
-    Users' threads run the methods up to ``refuse_new_calls``; the I/O thread runs the rest.
-    ``lock`` guards ``_taken``, ``_waiters`` and ``_closed``. Only the I/O thread writes ``_freed``.
+    Users' threads run the methods up to ``refuse_new_calls``, the pools run ``_finish`` and
+    ``_run_callbacks``, and the I/O thread runs the rest. ``lock`` is that of ``room``.
     """
 
     def __init__(self, io: IOThread) -> None:
+        bus_id = secrets.token_hex(wire.BUS_ID_CHARS // 2)
         self.io = io
+        self.new_id: Callable[[], str] = map(f"{bus_id}%012x".__mod__, itertools.count()).__next__
         self.pending: PendingCalls[Outgoing] = PendingCalls(self, io.timings)
         self.shared = SharedReplies(io, self.pending, self.send, self.schedule_sweep)
         self.per_call = PerCallReplies(io, self.pending, self.send, self.schedule_sweep)
+        self.notices = Notices(io, bus_id, self.pending.calls)
+        self.room = Room(io.timings)
+        self.lock = self.room.lock
+        self.callbacks = Pool("callback", POOL_THREADS)
+        # Apart from the callbacks, since one of those may wait for a future.
+        self._finishers = Pool("finish", POOL_THREADS)
         self._publishers: dict[tuple[str, bool, bool], ConfirmedPublisher] = {}
         self._proven_bytes = SAFE_BYTES  # the largest request that the broker has confirmed
         self._awaiting_rebind: dict[str, list[Outgoing]] = {}
         self._sweep = Timer(io.clock, self._on_sweep)
         self._swept_at = 0.0
-        self.callbacks = Pool("callback", CALLBACK_THREADS)
         self._histograms: dict[tuple[str, str, str], Callable[[float], None]] = {}
-        self.lock = threading.RLock()
-        self._room = threading.Condition(self.lock)
-        self._taken = self._freed = 0  # bytes of the bound on pending calls, since the start
-        self._waiters = 0
-        self._closed = False
-        self.new_id: Callable[[], str] = map(
-            f"{secrets.token_hex(10)}%012x".__mod__, itertools.count()
-        ).__next__
         io.metrics.in_flight.add(self, self._calls_in_flight)
 
     def submit(self, call: Outgoing) -> None:
         """Hand a call over, after waiting for room if need be, but not past its deadline."""
-        cost, bound = len(call.tail) + CALL_BYTES, self.io.timings.max_pending_bytes
-        with self.lock:
-            while not self._closed and 0 < self._taken - self._freed > bound - cost:
-                left = call.deadline - time.monotonic()
-                if left <= 0:
-                    call.tail, cost = b"", 0  # it goes on only to be timed out and counted
-                    break
-                self._waiters += 1
-                try:
-                    self._room.wait(min(left, 0.1))
-                finally:
-                    self._waiters -= 1
-            if self._closed:
-                raise Closed(f"{call.where}: the bus is closed")
-            self._taken += cost
-            call.cost = cost
+        cost, room = len(call.tail) + CALL_BYTES, self.room
+        # Room is made by our own threads, so they must not wait for it. A worker that only submits
+        # does wait, or its loop would have no bound.
+        is_exempt = _threads.is_ours() and (call.blocking or not call.origin)
+        with room.lock:
+            if room.take(call.target.address, cost, None if is_exempt else call.deadline):
+                call.cost = cost
+            else:
+                call.tail, call.found_no_room = b"", True  # it goes on to be timed out and counted
+            if room.closed:
+                raise Closed(f"{call.where}: the bus is closed{self.io.crash_note}")
             self.io.enqueue(self._add, call)
         self.io.wake()
 
     def new_future(self) -> CallFuture:
-        return CallFuture(self.new_id(), self._on_cancelled)
+        return CallFuture(self.new_id(), self.cancel)
 
-    def _on_cancelled(self, call_id: str) -> None:
-        self.io.soon(self._cancel, call_id)
+    def cancel(self, call_id: str, error: BaseException | None = None) -> None:
+        """End a call, if it is still pending. It takes no lock, so a ``__del__`` may use it."""
+        self.io.soon(self._cancel, call_id, error)
 
     def refuse_new_calls(self) -> None:
-        with self.lock:
-            self._closed = True
-            self._room.notify_all()
+        self.room.close()
 
     def _add(self, call: Outgoing) -> None:
+        if call.origin:
+            own_key = None
+            if not call.is_cast:
+                own_key = call.origin._call_begins(self.io, call.target.control_key, call.blocking)
+            if own_key is None:
+                call.origin = None  # from here on, only a call to a method's own server has one
+            else:
+                call.via = call.via or own_key
         self.pending.add(call)
         if self.pending.due < self._sweep.at:
             self.schedule_sweep()
 
-    def _cancel(self, call_id: str) -> None:
+    def _cancel(self, call_id: str, error: BaseException | None) -> None:
         if call := self.pending.calls.get(call_id):
-            self.pending.end(call, "cancelled")
+            outcome = "timeout" if isinstance(error, CallTimeout) else "cancelled"
+            self.pending.end(call, outcome, error or CancelledError())
 
     def schedule_sweep(self) -> None:
         """Wake up when the next call is due. Call it after any rule that may change that time."""
         self._sweep.set(max(self.pending.due, self._swept_at + SWEEP_GAP))
 
     def _on_sweep(self) -> None:
-        self.pending.tick(time.monotonic())
-        self._swept_at = time.monotonic()
+        self.pending.tick(monotonic())
+        self._swept_at = monotonic()
         self.schedule_sweep()
 
     def replies(self, call: Outgoing) -> Replies:
         return self.per_call if call.target.per_call else self.shared
 
-    def _publisher(self, target: Target, size: int) -> ConfirmedPublisher:
+    def _publisher(self, call: Outgoing) -> ConfirmedPublisher:
         """A request larger than any that the broker has accepted is sent alone, on its own channel.
 
         The broker does not announce its limit. Exceeding it closes the channel, which loses the
         confirms of the other messages on it.
         """
-        size_unproven = size > self._proven_bytes
-        key = (target.topic if target.fanout else target.exchange, target.fanout, size_unproven)
+        target, size_unproven = call.target, len(call.tail) > self._proven_bytes
+        name = NOTICES if call.via else target.topic if target.fanout else target.exchange
+        key = (name, target.fanout, size_unproven)
         if key not in self._publishers:
             if len(self._publishers) >= MAX_IDLE_PUBLISHERS:
                 for idle in [
@@ -170,7 +186,9 @@ class Caller:
                 return bool(await connection.find(exchange))
 
             window = 1 if size_unproven else WINDOW_MESSAGES
-            self._publishers[key] = ConfirmedPublisher(self.io, exchange.name, exists, window)
+            self._publishers[key] = ConfirmedPublisher(
+                self.io, exchange.name, exists, window, guard_keys=not target.fanout
+            )
         return self._publishers[key]
 
     def on_outcome(self, call: Outgoing, outcome: PublishOutcome, reason: str) -> None:
@@ -183,18 +201,18 @@ class Caller:
             outcome, call.may_have_run = PublishOutcome.DROPPED, True
         elif outcome is PublishOutcome.CONFIRMED and len(call.tail) > self._proven_bytes:
             self._proven_bytes = len(call.tail)
-        self.pending.settled(call, outcome, reason, time.monotonic())
+        self.pending.settled(call, outcome, reason, monotonic())
         if outcome is not PublishOutcome.CONFIRMED:
             if not call.is_cast:
                 self.replies(call).in_doubt(call)
             self.schedule_sweep()
-        elif not call.idempotent and len(call.tail) > CALL_BYTES:
+        elif not call.idempotent and call.state is not State.ENDED and len(call.tail) > CALL_BYTES:
             self._free(call, call.cost - CALL_BYTES)
             call.tail = b""
 
     def send(self, call: Outgoing) -> None:
         call.message = _Copy(self, call)
-        call.publisher = self._publisher(call.target, len(call.tail))
+        call.publisher = self._publisher(call)
         call.publisher.put(call.message)
 
     def no_queue(self, call: Outgoing) -> None:
@@ -202,9 +220,13 @@ class Caller:
 
         If that notice finds no listener either, there is no server.
         """
-        target = call.target
-        address = target.topic if target.fanout else target.key.decode()
-        key = topology.rebind_key(target.exchange, address)
+        if call.on_returned():
+            return
+        if call.via:  # the control queue is not there just now
+            call.via = ""
+            self.pending.unroutable(call, monotonic(), retry=True)
+            return
+        key = topology.rebind_key(call.target.exchange, call.target.address)
         if key not in self._awaiting_rebind:
             self._awaiting_rebind[key] = []
             notice = self.io.send_notice(key, b"")
@@ -216,7 +238,7 @@ class Caller:
         self._awaiting_rebind[key].append(call)
 
     def _on_rebind_notice_settled(self, key: str, heard: bool) -> None:
-        now = time.monotonic()
+        now = monotonic()
         in_grace = (
             self.io.generation > 1 and now < self.io.connected_at + self.io.timings.reconnect_grace
         )
@@ -227,20 +249,51 @@ class Caller:
                 self.pending.unroutable(call, now, retry=heard or in_grace)
         self.schedule_sweep()
 
-    def end(self, call: Outgoing, outcome: str, error: Error | None) -> None:
+    def why_unsent(self, call: Outgoing) -> str:
+        return self.io.why_unsent(call.publisher.trouble, self.replies(call).supervisor.trouble)
+
+    def end(self, call: Outgoing, outcome: str, error: BaseException | None) -> None:
         if call.message:
             call.publisher.withdraw(call.message)
             call.message = None
         if not call.is_cast:
             self.replies(call).forget(call)
-        waited = time.monotonic() - call.began
-        self.count(call.target.topic, call.method, call.is_cast, outcome, waited)
+            if outcome != "ok":
+                self._tell_servers(call, outcome)
+        if call.origin:
+            call.origin._own_call_ended()
+        self.count(call.target.topic, call.method, call.is_cast, outcome, monotonic() - call.began)
         call.tail = b""
+        call.on_ended()
         self.io.release_after_turn(call.future.done_lock)
-        if call.future.settle(call.result, error):
+        if call.finish:
+            self._finishers.submit(self._finish, call, error)
+        elif call.future.settle(call.result, error):
             self.callbacks.submit(self._run_callbacks, call)
         else:
             self._free(call, call.cost)
+
+    def _tell_servers(self, call: Outgoing, outcome: str) -> None:
+        """Cancel a call that a server may still hold. What a closing bus has sent still runs."""
+        is_stream = call.deadline == math.inf  # once it has started, it runs only for its reader
+        if call.sent_at < math.inf and (is_stream or outcome in ("cancelled", "timeout")):
+            self.notices.cancel(call, expired=monotonic() >= call.deadline)
+
+    def _finish(self, call: Outgoing, error: BaseException | None) -> None:
+        assert call.finish
+        try:
+            result, error = call.finish(call.result, error), None
+        except BaseException as seen:
+            result, error = None, seen
+        call.finish = call.result = None
+        if not call.future.settle(result, error):
+            self.io.soon(self._free, call, call.cost)
+            return
+        with self.lock:
+            if not self.room.closed:  # so the pool of callbacks will not have stopped
+                self.io.soon(self.callbacks.submit, self._run_callbacks, call)
+                return
+        call.future.run_callbacks()
 
     def count(self, topic: str, method: str, is_cast: bool, outcome: str, seconds: float) -> None:
         metrics = self.io.metrics
@@ -262,13 +315,16 @@ class Caller:
 
     def _free(self, call: Outgoing, amount: int) -> None:
         call.cost -= amount
-        self._freed += amount
-        if self._waiters:
-            with self.lock:
-                self._room.notify()
+        self.room.free(call.target.address, amount)
 
     def _calls_in_flight(self) -> int:
         return sum(not call.is_cast for call in self.pending.calls.copy().values())
+
+    def join(self, timeout: float) -> None:
+        """Wait for the users' code that the calls have left to run."""
+        deadline = monotonic() + timeout
+        for pool in (self._finishers, self.callbacks):
+            pool.join(max(0, deadline - monotonic()))
 
     def flush(self, flushed: threading.Event) -> None:
         """Set ``flushed`` once the broker has confirmed every request that has a queue to go to."""
@@ -283,7 +339,9 @@ class Caller:
 
     def end_all(self, deleted: threading.Event) -> None:
         """End every call, and set ``deleted`` once the reply queue is gone."""
-        self.pending.close()
+        self.pending.close(self.io.crash_note)
+        self.notices.clock_timer.cancel()
+        self._finishers.stop()
         self.callbacks.stop()
         self.io.metrics.forget(self)
         self.io.finish(self.shared.delete, deleted)

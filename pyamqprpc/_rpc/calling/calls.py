@@ -13,13 +13,19 @@ from pyamqprpc._errors import (
     EncodeError,
     Error,
     NotExecuted,
-    RemoteError,
+    Overloaded,
     SendTimeout,
     ServerLost,
     Unavailable,
 )
-from pyamqprpc._rpc import wire
+from pyamqprpc._rpc import failures
 from pyamqprpc._rpc.timings import CallTimings
+
+_FAILURE_OUTCOMES: dict[type[Error], str] = {
+    ServerLost: "connection_lost",
+    ConnectionLost: "connection_lost",
+    Overloaded: "overloaded",
+}
 
 
 class State(enum.Enum):
@@ -32,6 +38,10 @@ class State(enum.Enum):
 
 class Call:
     """What the rules know about one call or cast."""
+
+    inherits_deadline = False  # from the request whose method made it
+    was_late = False  # that deadline had passed when it was made
+    found_no_room = False  # within the bound on pending calls, up to its deadline
 
     def __init__(
         self, id: str, where: str, deadline: float, idempotent: bool, is_cast: bool, monitor: float
@@ -60,7 +70,10 @@ class Effects(Protocol[C_contra]):
     def no_queue(self, call: C_contra) -> None:
         """Find out whether a queue is to be expected, and answer with ``unroutable``."""
 
-    def end(self, call: C_contra, outcome: str, error: Error | None) -> None:
+    def why_unsent(self, call: C_contra) -> str:
+        """What keeps it from being written just now."""
+
+    def end(self, call: C_contra, outcome: str, error: BaseException | None) -> None:
         """Called exactly once for each call."""
 
 
@@ -144,12 +157,11 @@ class PendingCalls(Generic[C]):
     def reply(self, call: C, payload: dict[str, Any], now: float) -> None:
         """A call ends at a failure or an ending message, with the last result that was not null."""
         if failure := payload.get("failure"):
-            error = wire.read_failure(failure, call.where)
+            error = failures.read(failure, call.where)
             if isinstance(error, NotExecuted) and call.may_have_run:
                 self._lose(call, f"it was sent again, and then refused ({error})")
             else:
-                lost = isinstance(error, ServerLost)
-                self.end(call, "connection_lost" if lost else "remote_error", error)
+                self.end(call, _FAILURE_OUTCOMES.get(type(error), "remote_error"), error)
             return
         if (result := payload.get("result")) is not None:
             call.result = result
@@ -159,10 +171,6 @@ class PendingCalls(Generic[C]):
             if call.state is State.IN_DOUBT:
                 call.state = State.CONFIRMED
             self._wake(call, now + call.monitor)
-
-    def reply_too_large(self, call: C, size: int, limit: int) -> None:
-        text = f"its reply of {size} bytes is over the caller's max_message_bytes of {limit}"
-        self.end(call, "remote_error", RemoteError("EncodeError", text, "", call.where))
 
     def tick(self, now: float) -> None:
         for call in [c for c in self.calls.values() if c.deadline <= now or c.wake_at <= now]:
@@ -177,29 +185,38 @@ class PendingCalls(Generic[C]):
                 self.end(call, "timeout", CallTimeout(f"{text}; it may still run"))
         self.due = min((min(c.deadline, c.wake_at) for c in self.calls.values()), default=math.inf)
 
-    def close(self) -> None:
+    def close(self, note: str = "") -> None:
         for call in list(self.calls.values()):
             if call.state is State.UNSENT:
-                self._fail_unsent(call, Closed, "the bus was closed before it was sent")
+                self._fail_unsent(call, Closed, f"the bus was closed{note} before it was sent")
             else:
-                self._lose(call, "the bus was closed before the answer came")
+                self._lose(call, f"the bus was closed{note} before the answer came")
 
-    def end(self, call: C, outcome: str, error: Error | None = None) -> None:
+    def end(self, call: C, outcome: str, error: BaseException | None = None) -> None:
         if call.state is not State.ENDED:
             del self.calls[call.id]
             call.state = State.ENDED
             self._effects.end(call, outcome, error)
 
     def _time_out(self, call: C) -> None:
+        deadline = "the deadline" + (
+            ", which it inherited from its caller" * call.inherits_deadline
+        )
         if call.state is not State.UNSENT or call.may_have_run:
             missing = "confirmation" if call.is_cast else "reply"
-            text = f"{call.where}: no {missing} by the deadline; the server may still run it"
+            text = f"{call.where}: no {missing} by {deadline}; the server may still run it"
             self.end(call, "timeout", CallTimeout(text))
         elif call.unroutable:
-            self._fail_unsent(call, SendTimeout, "the topic had no queue up to the deadline")
+            self._fail_unsent(call, SendTimeout, f"the topic had no queue up to {deadline}")
+        elif call.found_no_room:
+            bound = self._timings.max_pending_bytes / 2**20
+            why = f"the bus has reached its bound of {bound:.3g} MiB on pending calls to that topic"
+            self._fail_unsent(call, SendTimeout, f"not sent by {deadline}, as {why}")
+        elif call.was_late:
+            self._fail_unsent(call, SendTimeout, f"not sent, as it was made after {deadline}")
         else:
-            text = "not sent by the deadline, as the broker was unreachable, blocked or behind"
-            self._fail_unsent(call, SendTimeout, text)
+            why = self._effects.why_unsent(call)
+            self._fail_unsent(call, SendTimeout, f"not sent by {deadline}, as {why}")
 
     def _send_again(self, call: C) -> None:
         call.state, call.wake_at = State.UNSENT, math.inf

@@ -2,135 +2,343 @@
 
 import concurrent.futures
 import copy
+import functools
 import math
-import time
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, overload
 
-from pyamqprpc import _checks
-from pyamqprpc._errors import CallTimeout, ConfigError, EncodeError, Error
-from pyamqprpc._rpc import topology, versions, wire
-from pyamqprpc._rpc.request import running
-from pyamqprpc._settings import MAX_EXCHANGE_BYTES, Settings
+from pyamqprpc import _checks, _threads
+from pyamqprpc._clock import monotonic
+from pyamqprpc._errors import (
+    CallTimeout,
+    ConfigError,
+    EncodeError,
+    Error,
+    InvalidArguments,
+    Unavailable,
+)
+from pyamqprpc._rpc import contract, topology, versions, wire
+from pyamqprpc._rpc.flow import BATCH_BYTES
+from pyamqprpc._rpc.request import Request, running
+from pyamqprpc._settings import Settings
 
-from .caller import Caller
+from .caller import OVERDUE, Caller
+from .gather import GatherCall
+from .invocation import Invocation
+from .options import ClientOptions, checked
 from .outgoing import Outgoing, Target
+from .stream import Stream, StreamCall, last_items
 
-OVERDUE = 0.5  # the I/O thread ends calls on time; this covers one that is starved or stalled
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
-_DEFAULTS: dict[str, Any] = {
-    "timeout": 60,
-    "server": None,
-    "version": None,
-    "namespace": None,
-    "context": None,
-    "fanout": False,
-    "exchange": None,
-    "monitor_timeout": None,
-    "idempotent": False,
-    "reply_queue": "shared",
-}
+P = ParamSpec("P")
+R = TypeVar("R")
+Call = TypeVar("Call", bound=Outgoing)
 
 
 class Client:
     """Sends calls and casts to one topic. Make one with :meth:`Bus.client`.
 
     It never changes and holds nothing on the broker. Any thread may use it, as may a forked child.
-    Every keyword of ``call``, ``submit`` and ``cast`` goes to the remote method.
+
+    A method is named as text, with its arguments as keywords that are JSON values. Or it is a
+    method of an :class:`Api`, with its arguments as its signature has them. Every keyword goes to
+    the remote method.
     """
 
     def __init__(
-        self, caller: Callable[[], Caller], settings: Settings, topic: str, options: dict[str, Any]
+        self,
+        caller: Callable[[], Caller],
+        settings: Settings,
+        topic: str,
+        options: Mapping[str, Any],
     ) -> None:
         self._caller = caller
         self._settings = settings
-        self._options = options = _checked(options)
+        self._options = options = checked(options)
         topic = _checks.name("topic", topic, topology.MAX_TOPIC_BYTES)
         exchange = options["exchange"] or settings.exchange
-        monitor = options["monitor_timeout"]
+        address = topology.address(topic, options["server"])
         self._target = Target(
             topic=topic,
             exchange=exchange,
+            address=address,
             # A fanout exchange ignores the key, so it can tell servers the caller's exchange.
-            key=(
-                exchange if options["fanout"] else topology.address(topic, options["server"])
-            ).encode(),
+            key=(exchange if options["fanout"] else address).encode(),
+            control_key=topology.control_key(exchange, address),
             fanout=options["fanout"],
             per_call=options["reply_queue"] == "per-call",
             idempotent=options["idempotent"],
-            monitor=monitor or math.inf,
+            monitor=options["monitor_timeout"] or math.inf,
         )
         self._on_server = f" on server {options['server']!r}" if options["server"] else ""
-        self._cast_fields = wire.fields({key: options[key] for key in ("version", "namespace")})
-        self._call_fields = (
-            self._cast_fields
-            + wire.fields({"_idempotent": options["idempotent"] or None})
-            + f'"_timeout":{monitor or "null"},'
-        )
-        self._context_fields = wire.context_fields(options["context"], topic)
+        self._scope_fields = wire.scope_fields(options["version"], options["namespace"])
+        self._call_fields = wire.call_fields(options["idempotent"], options["monitor_timeout"])
+        self._context_fields = wire.context_fields(options["context"] or {}, topic)
         options["context"] = copy.deepcopy(options["context"])
 
     def __repr__(self) -> str:
         return f"<pyamqprpc.Client of {self._target.topic!r} on {self._target.exchange!r}>"
 
-    def options(self, **options: Any) -> "Client":
+    def options(self, **options: "Unpack[ClientOptions]") -> "Client":
         """A new client with these options changed; see :meth:`Bus.client`."""
-        return Client(self._caller, self._settings, self._target.topic, self._options | options)
+        return Client(
+            self._caller, self._settings, self._target.topic, {**self._options, **options}
+        )
 
-    def call(self, method: str, /, **args: Any) -> Any:
+    @overload
+    def call(self, method: str, /, **kwargs: Any) -> Any: ...
+    @overload
+    def call(
+        self,
+        method: Callable[Concatenate[Any, P], Iterator[R]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> list[R]: ...
+    @overload
+    def call(
+        self, method: Callable[Concatenate[Any, P], R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> R: ...
+    def call(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Run a method and return its result, or raise by the deadline at the latest.
 
         It runs at most once, unless the method or this client is ``idempotent``. While the bus is
         disconnected the call waits. The class of an error tells whether the method ran:
-        :class:`NotExecuted`, :class:`OutcomeUnknown` or :class:`RemoteError`.
+        :class:`NotExecuted`, :class:`OutcomeUnknown` or :class:`RemoteError`. A method that yields
+        gives a list.
         """
-        return _wait(self._send(method, args, False))
+        caller = self._caller()
+        call, invocation = self._prepare(Outgoing, caller, method, args, kwargs, self._call_fields)
+        if invocation is None:
+            return _send_and_wait(caller, call)
+        try:
+            result = _send_and_wait(caller, call)
+        except BaseException as error:
+            return invocation.finish(None, error)
+        return invocation.finish(result, None)
 
-    def submit(self, method: str, /, **args: Any) -> concurrent.futures.Future[Any]:
+    @overload
+    def submit(self, method: str, /, **kwargs: Any) -> Future[Any]: ...
+    @overload
+    def submit(
+        self,
+        method: Callable[Concatenate[Any, P], Iterator[R]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Future[list[R]]: ...
+    @overload
+    def submit(
+        self, method: Callable[Concatenate[Any, P], R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Future[R]: ...
+    def submit(self, method: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Like ``call``, but return a future, which ends by the deadline even if nobody waits.
 
         It blocks only while the bus has as many pending calls as it allows. A value that cannot
         be sent, or a closed bus, raises here and not through the future.
         """
-        return self._send(method, args, False).future
+        caller = self._caller()
+        call, invocation = self._prepare(Outgoing, caller, method, args, kwargs, self._call_fields)
+        call.blocking = False
+        call.finish = invocation.finish if invocation else None
+        with _LeavingOnError(invocation):
+            caller.submit(call)
+        return call.future
 
-    def cast(self, method: str, /, **args: Any) -> None:
+    @overload
+    def cast(self, method: str, /, **kwargs: Any) -> None: ...
+    @overload
+    def cast(
+        self, method: Callable[Concatenate[Any, P], object], /, *args: P.args, **kwargs: P.kwargs
+    ) -> None: ...
+    def cast(self, method: Any, /, *args: Any, **kwargs: Any) -> None:
         """Send a request with no reply, and return once the broker has confirmed it.
 
-        From then on it runs at least once, and more often if a server dies while running it.
+        From then on it runs at least once, and more often if a server dies while running it. If it
+        cannot run or it raises, it is parked.
         """
-        _wait(self._send(method, args, True))
+        caller = self._caller()
+        call, invocation = self._prepare(Outgoing, caller, method, args, kwargs, None)
+        with _LeavingOnError(invocation):
+            _send_and_wait(caller, call)
+        if invocation:
+            invocation.leave(None)
 
-    def _send(self, method: str, args: dict[str, Any], is_cast: bool) -> Outgoing:
-        began, target, caller = time.monotonic(), self._target, self._caller()
-        if not isinstance(method, str) or not method:
-            raise ConfigError(f"{target.topic}: the method must be a name, not {method!r:.80}")
+    @overload
+    def stream(self, method: str, /, **kwargs: Any) -> Stream[Any]: ...
+    @overload
+    def stream(
+        self,
+        method: Callable[Concatenate[Any, P], Iterator[R]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Stream[R]: ...
+    def stream(self, method: Any, /, *args: Any, **kwargs: Any) -> Stream[Any]:
+        """Run a method that yields, and read its items as they come.
+
+        The ``timeout`` bounds the wait for each item. A slow reader slows the generator. It runs
+        at most once, even if it is idempotent.
+        """
+        caller, limit = self._caller(), min(self._settings.max_message_bytes, 4 * BATCH_BYTES)
+        fields = wire.call_fields(False, None) + wire.fields({"_stream": limit})
+        call, invocation = self._prepare(StreamCall, caller, method, args, kwargs, fields)
+        invocation = invocation or Invocation(call.where, None, ())
+        call.prepare(caller)
+        call.finish = functools.partial(last_items, invocation, call.where)
+        with _LeavingOnError(invocation):
+            caller.submit(call)
+        return Stream(caller, call, invocation, self._options["timeout"])
+
+    @overload
+    def gather(self, method: str, /, **kwargs: Any) -> dict[str, Future[Any]]: ...
+    @overload
+    def gather(
+        self,
+        method: Callable[Concatenate[Any, P], Iterator[R]],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> dict[str, Future[list[R]]]: ...
+    @overload
+    def gather(
+        self, method: Callable[Concatenate[Any, P], R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> dict[str, Future[R]]: ...
+    def gather(self, method: Any, /, *args: Any, **kwargs: Any) -> dict[str, Future[Any]]:
+        """Call every server of the topic, and return a finished future for each, by its name.
+
+        It returns as soon as all have answered. One that took the call and did not answer in time
+        has a :class:`CallTimeout`. One that is unreachable is left out, and may cost the timeout.
+        """
+        caller = self._caller()
+        fields = wire.call_fields(False, self._options["monitor_timeout"]) + '"_gather":true,'
+        call, invocation = self._prepare(GatherCall, caller, method, args, kwargs, fields)
+        invocation = invocation or Invocation(call.where, None, ())
+        call.prepare(caller)
+        with _LeavingOnError(invocation):
+            try:
+                _send_and_wait(caller, call)
+            except Error as error:
+                futures = call.futures(invocation, error)
+            else:
+                futures = call.futures(invocation, None)
+        invocation.leave(None)
+        return futures
+
+    def _prepare(
+        self,
+        kind: type[Call],
+        caller: Caller,
+        method: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        call_fields: str | None,
+    ) -> tuple[Call, Invocation | None]:
+        """Convert the arguments, enter the middleware and encode. A cast has no ``call_fields``."""
+        began, target, options, settings = monotonic(), self._target, self._options, self._settings
+        is_cast, scope, raises, typed = (
+            call_fields is None,
+            self._scope_fields,
+            options["raises"],
+            None,
+        )
+        if not isinstance(method, str) or not method or args:
+            mark = self._contract_mark(method, args)
+            from pyamqprpc._typed.signature import signature_of
+
+            typed, method, raises = signature_of(mark), mark.name, mark.raises + raises
+            scope = self._contract_scope(mark)
         where = f"{target.topic}.{method:.200}{self._on_server}"
         if target.fanout and not is_cast:
             raise ConfigError(f"{where}: a fanout has no single reply, so use cast")
-        deadline, context = began + self._options["timeout"], self._context_fields
+
+        origin, deadline, context = running.get(), began + options["timeout"], options["context"]
+        inherits_deadline = False
+        if origin and options["inherit"]:
+            context = origin.context if context is None else context
+            if inherits_deadline := not is_cast and origin.deadline < deadline:
+                deadline = origin.deadline
+
+        invocation = None
         try:
-            if request := running.get():
-                context = wire.context_fields(request.context | self._options["context"], where)
-                deadline = deadline if is_cast else min(deadline, request.deadline)
-            fields = (self._cast_fields if is_cast else self._call_fields) + context
-            tail = wire.tail(method, args, fields, not target.per_call, where)
-            size, limit = len(tail) + wire.HEAD_BYTES, self._settings.max_message_bytes
+            if typed:
+                kwargs = typed.dump_arguments(args, kwargs)
+            if typed or raises or settings.client_middleware:
+                invocation = Invocation(where, typed, raises)
+            if invocation and settings.client_middleware:
+                own = copy.deepcopy(context) if context else {}
+                request = Request(target.topic, method, kwargs, own, is_cast, deadline)
+                invocation.enter(settings.client_middleware, request)
+                context = request.context
+            if context is options["context"]:
+                fields = self._context_fields
+            else:
+                fields = wire.context_fields(context, where)
+            tail = wire.tail(
+                method, kwargs, scope + (call_fields or "") + fields, not target.per_call, where
+            )
+            size, limit = len(tail) + wire.HEAD_BYTES, settings.max_message_bytes
             if size > limit:
                 raise EncodeError(
                     f"{where}: the request of {size} bytes is over max_message_bytes of {limit}"
                 )
-        except EncodeError:
-            caller.io.soon(caller.count, target.topic, method, is_cast, "not_sent", 0.0)
+        except BaseException as error:
+            if isinstance(error, (EncodeError, InvalidArguments)):
+                caller.io.soon(caller.count, target.topic, method, is_cast, "not_sent", 0.0)
+            if invocation:
+                invocation.leave(error)
             raise
-        call = Outgoing(caller.new_future(), target, method, where, tail, began, deadline, is_cast)
-        caller.submit(call)
-        return call
+        call = kind(caller.new_future(), target, method, where, tail, began, deadline, is_cast)
+        if origin:
+            call.origin, call.inherits_deadline = origin, inherits_deadline
+            call.was_late = deadline <= began
+        return call, invocation
+
+    def _contract_mark(self, method: object, args: tuple[Any, ...]) -> contract.Mark:
+        topic = self._target.topic
+        if isinstance(method, str) and method:
+            raise ConfigError(
+                f"{topic}.{method:.200}: a method that is named as text takes only keywords"
+            )
+        mark = contract.mark_of(method)
+        if mark is None or mark.owner is None:
+            raise ConfigError(
+                f"{topic}: the method must be a name or a method of an Api, not {method!r:.80}"
+            )
+        return mark
+
+    def _contract_scope(self, mark: contract.Mark) -> str:
+        version = self._options["version"] or getattr(mark.owner, "rpc_version", None)
+        namespace = getattr(mark.owner, "rpc_namespace", self._options["namespace"])
+        versions.check_scope(version, namespace)
+        return wire.scope_fields(version, namespace)
 
 
-def _wait(call: Outgoing) -> Any:
+class _LeavingOnError:
+    """A block whose error ends the call, so that its middleware is left."""
+
+    __slots__ = ("_invocation",)
+
+    def __init__(self, invocation: Invocation | None) -> None:
+        self._invocation = invocation
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None and self._invocation:
+            self._invocation.leave(error)
+
+
+def _send_and_wait(caller: Caller, call: Outgoing) -> Any:
+    if _threads.is_io():  # as in a `__del__`; the thread would be waiting for itself
+        raise Unavailable(f"{call.where}: the library's I/O thread cannot wait for a request")
+    caller.submit(call)
     try:
-        call.future.done_lock.acquire(True, max(0, call.deadline + OVERDUE - time.monotonic()))
+        call.future.done_lock.acquire(True, max(0, call.deadline + OVERDUE - monotonic()))
         return call.future.result(0)
     except Error:
         raise
@@ -142,24 +350,3 @@ def _wait(call: Outgoing) -> Any:
         raise
     finally:
         del call  # break the cycle from the future through its error's traceback to this frame
-
-
-def _checked(given: dict[str, Any]) -> dict[str, Any]:
-    for key in given:
-        _checks.choice("a client's option", key, _DEFAULTS)
-    options = _DEFAULTS | given
-    _checks.seconds("timeout", options["timeout"])
-    _checks.choice("reply_queue", options["reply_queue"], ("shared", "per-call"))
-    _checks.choice("fanout", options["fanout"], (False, True))
-    _checks.choice("idempotent", options["idempotent"], (False, True))
-    versions.check_scope(options["version"], options["namespace"])
-    if options["monitor_timeout"] is not None:
-        _checks.seconds("monitor_timeout", options["monitor_timeout"])
-    if options["exchange"] is not None:
-        _checks.name("exchange", options["exchange"], MAX_EXCHANGE_BYTES)
-    if options["fanout"] and options["server"] is not None:
-        raise ConfigError("fanout=True reaches every server, so it cannot go with server=")
-    context = {} if options["context"] is None else options["context"]
-    if not isinstance(context, Mapping) or not all(isinstance(key, str) for key in context):
-        raise ConfigError("context must be a dict whose keys are text")
-    return options | {"context": dict(context)}

@@ -1,12 +1,14 @@
 """The future of one call."""
 
-import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextvars import Context
 from typing import Any
 
-_log = logging.getLogger(__name__)
+from pyamqprpc import _logs
+
+_log = _logs.get(__name__)
 
 
 class CallFuture(Future[Any]):
@@ -27,7 +29,7 @@ class CallFuture(Future[Any]):
         self.abandoned = False  # read without the lock, just before the request is written
 
     def cancel(self) -> bool:
-        """Stop waiting. An unsent request is never sent; one that was sent may still run."""
+        """Stop waiting. A request that has not started never starts, once its server knows."""
         with self._condition:
             if self.abandoned or not super().cancel():
                 return self.abandoned
@@ -55,6 +57,6 @@ class CallFuture(Future[Any]):
     def run_callbacks(self) -> None:
         while self._callbacks:
             try:
-                self._callbacks.pop(0)(self)
+                Context().run(self._callbacks.pop(0), self)  # so that nothing leaks into the next
             except (Exception, SystemExit):  # the other callbacks must still run
                 _log.exception("a done-callback of a call raised")

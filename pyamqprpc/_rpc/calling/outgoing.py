@@ -1,12 +1,16 @@
 """A call or cast on its way out, and where it goes."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from pyamqprpc._amqp.confirms import ConfirmedPublisher
 from pyamqprpc._amqp.message import Message
+from pyamqprpc._errors import Error, RemoteError
+from pyamqprpc._rpc.request import Request
 
-from .calls import Call
+from .calls import Call, PendingCalls
 from .future import CallFuture
 
 
@@ -16,7 +20,9 @@ class Target:
 
     topic: str
     exchange: str
+    address: str  # the topic, or the topic and a server's name
     key: bytes
+    control_key: str  # reaches the control queues of that address's servers
     fanout: bool
     per_call: bool  # each call has a reply queue of its own
     idempotent: bool
@@ -27,6 +33,15 @@ class Outgoing(Call):
     """A call with its request and its future. Once submitted, it belongs to the I/O thread."""
 
     publisher: ConfirmedPublisher  # the one that has ``message``
+    message: Message | None = None  # the copy whose outcome is awaited
+    cost = 0  # its share of the bound on pending calls, in bytes
+    unique_id = ""  # of the copy that was last written
+    sent_at = math.inf
+    via = ""  # the key of the control queues that it goes to, in place of its target's queue
+    origin: Request | None = None  # the request whose method made it
+    blocking = True  # the thread that made it waits for it
+    #: Turns its result or error into what the future gets. It runs users' code.
+    finish: Callable[[Any, BaseException | None], Any] | None = None
 
     def __init__(
         self,
@@ -46,5 +61,18 @@ class Outgoing(Call):
         self.method = method
         self.tail = tail  # the encoded request without its ids; see ``wire.tail``
         self.began = began
-        self.cost = 0  # its share of the bound on pending calls, in bytes
-        self.message: Message | None = None  # the copy whose outcome is awaited
+
+    def on_reply(self, pending: PendingCalls[Any], payload: dict[str, Any], now: float) -> None:
+        pending.reply(self, payload, now)
+
+    def on_too_large(
+        self, pending: PendingCalls[Any], payload: dict[str, Any], error: Error
+    ) -> None:
+        pending.end(self, "remote_error", RemoteError("EncodeError", str(error), "", self.where))
+
+    def on_returned(self) -> bool:
+        """No queue took it. Returns whether that has ended the call."""
+        return False
+
+    def on_ended(self) -> None:
+        pass

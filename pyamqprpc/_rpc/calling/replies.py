@@ -1,31 +1,31 @@
 """Where a caller hears its replies: on the bus's one queue, or on a queue for each call."""
 
-import logging
+import contextlib
 import math
-import time
 import uuid
 from collections.abc import Callable
 from typing import Any
 
+from pyamqprpc import _logs
 from pyamqprpc._amqp import rabbitmq
-from pyamqprpc._amqp.channel import Channel, Delivery
+from pyamqprpc._amqp.channel import Channel, Delivery, PartialDelivery
 from pyamqprpc._amqp.connection import Connection
-from pyamqprpc._amqp.entities import NOT_FOUND, Queue, Refused
+from pyamqprpc._amqp.entities import AT_LIMIT, Queue, Refused
 from pyamqprpc._amqp.io_thread import IOThread
 from pyamqprpc._amqp.message import INTERRUPTED, Message, PublishOutcome
 from pyamqprpc._amqp.supervisor import Supervisor
 from pyamqprpc._amqp.tasks import Promise, Timer
-from pyamqprpc._errors import ConfigError
-from pyamqprpc._rpc import wire
-from pyamqprpc._rpc.topology import reply_exchange
+from pyamqprpc._clock import monotonic
+from pyamqprpc._errors import ConfigError, EncodeError, RemoteError, Unavailable
+from pyamqprpc._rpc import slow_link, wire
+from pyamqprpc._rpc.declare import find_promptly
+from pyamqprpc._rpc.topology import OUTAGE, reply_exchange
 
 from .calls import PendingCalls, State
 from .outgoing import Outgoing
 
-_log = logging.getLogger(__name__)
+_log = _logs.get(__name__)
 
-EXPIRES = 30 * 60  # how long the reply queue outlives its last connection
-FIND_WITHIN = 3.0
 ACK_EVERY, ACK_BYTES, ACK_AFTER = 64, 2**20, 0.5
 WITNESS = b'{"pyamqprpc":"witness"}'
 WITNESS_WAIT = 2.0  # for the first delivery from a queue that is known not to be empty
@@ -49,6 +49,7 @@ class Replies:
         self._schedule_sweep = schedule_sweep
         self._channel: Channel | None = None  # set while it is consuming
         self._waiting: dict[Outgoing, None] = {}  # held back until their reply can be received
+        self._cuts = slow_link.CutDeliveries()
         self.supervisor = Supervisor(io, self.what, self._maintain, self._on_refusal)
 
     def address(self, call: Outgoing) -> tuple[bytes, bytes] | None:
@@ -66,7 +67,7 @@ class Replies:
 
     def in_doubt(self, call: Outgoing) -> None:
         if self._channel and self._io.connection:
-            self._pending.listening(call, time.monotonic())
+            self._pending.listening(call, monotonic())
 
     def _hold(self, call: Outgoing) -> None:
         self._waiting[call] = None
@@ -79,7 +80,7 @@ class Replies:
         waiting, self._waiting = self._waiting, {}
         for call in waiting:
             self._send(call)
-        now = time.monotonic()
+        now = monotonic()
         for call in list(self._pending.calls.values()):
             if not call.is_cast and call.target.per_call == isinstance(self, PerCallReplies):
                 if lost:
@@ -99,6 +100,7 @@ class Replies:
             self.supervisor.stop()  # the next call tries again at once
 
     def _read(self, delivery: Delivery) -> dict[str, Any] | None:
+        self._cuts.arrived(len(delivery.body))
         try:
             return wire.unwrap(delivery.body)[0]
         except ValueError as error:
@@ -106,12 +108,25 @@ class Replies:
             _log.warning("dropped a malformed reply: %s", error)
             return None
 
+    def _give_up(self, call: Outgoing | None, size: int) -> None:
+        """A reply cannot be received. If its call is unknown, none may be sent to fetch another."""
+        text = f"its reply of {size} bytes has twice failed to arrive; {slow_link.ADVICE}"
+        _log.error("gave up a call, as %s", text)
+        if call:
+            self._pending.end(
+                call, "remote_error", RemoteError("EncodeError", text, "", call.where)
+            )
+        else:
+            for each in self._pending.calls.values():
+                each.idempotent &= each.is_cast
+
     def _hand_over(self, call: Outgoing, payload: dict[str, Any], size: int) -> None:
         limit = self._io.settings.max_message_bytes
         if size > limit:
-            self._pending.reply_too_large(call, size, limit)
+            text = f"its reply of {size} bytes is over the caller's max_message_bytes of {limit}"
+            call.on_too_large(self._pending, payload, EncodeError(text))
         else:
-            self._pending.reply(call, payload, time.monotonic())
+            call.on_reply(self._pending, payload, monotonic())
 
 
 class SharedReplies(Replies):
@@ -128,6 +143,7 @@ class SharedReplies(Replies):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._name = b""
+        self._abandoned = ""  # an earlier queue, with a reply in it that cannot be received
         self._priority = 0
         self._unacked: list[tuple[Channel, int]] = []
         self._unacked_bytes = 0
@@ -159,7 +175,11 @@ class SharedReplies(Replies):
             await connection.delete_queue(self._name.decode())
 
     async def _maintain(self, connection: Connection) -> None:
-        found: Any = await self._find(connection) if self._name else None
+        if self._abandoned:
+            with contextlib.suppress(Refused):  # it will expire
+                await connection.delete_queue(self._abandoned)
+            self._abandoned = ""
+        found: Any = await find_promptly(connection, self._name.decode()) if self._name else None
         if not found:
             # Its node may be down, or oslo servers may have blacklisted it: take a new name.
             self._name = f"reply_{uuid.uuid4().hex}".encode()
@@ -168,14 +188,16 @@ class SharedReplies(Replies):
         self._witnessed = self._witness_sent = self._witnessed and not self._lost
         self._first = Promise()
         name = self._name.decode()
-        arguments = rabbitmq.queue_type(quorum=False) | rabbitmq.expires(EXPIRES)
+        arguments = rabbitmq.queue_type(quorum=False) | rabbitmq.expires(OUTAGE)
         with connection.channel() as channel:
             try:
                 channel.declare_queue(Queue(name, durable=True, arguments=arguments))
                 channel.declare_exchange(reply_exchange(name))
                 channel.bind(name, name, name)
                 self._priority += 1  # to outrank our own consumer on a half-open connection
-                await channel.consume(name, self._on_delivery, priority=self._priority)[1]
+                await channel.consume(
+                    name, self._on_delivery, priority=self._priority, on_cut=self._on_cut
+                )[1]
                 if expects_witness and not self._lost:  # servers may have replied since a restart
                     await connection.clock.wait(self._first, WITNESS_WAIT)
                     self._lost = self._first.value is False
@@ -184,22 +206,6 @@ class SharedReplies(Replies):
                 await channel.wait()
             finally:
                 self._channel, self._unacked = None, []
-
-    async def _find(self, connection: Connection) -> Any:
-        """Look for the queue. If its node is down, RabbitMQ 4.0 does not answer for a long time."""
-        with connection.channel() as channel:
-            answer = channel.declare_queue(Queue(self._name.decode()), passive=True)
-            answered: Promise[None] = Promise()
-            answer.waiters.append(lambda: answered.resolve(None))
-            await connection.clock.wait(answered, FIND_WITHIN)
-            if not answer.done:  # a round trip shows that it is not just the link that is slow
-                await connection.find(reply_exchange(self._name.decode()))
-            try:
-                return await answer if answer.done else None
-            except Refused as refusal:
-                if refusal.code != NOT_FOUND:
-                    raise
-                return None
 
     def _on_delivery(self, delivery: Delivery) -> None:
         if not self._first.done:
@@ -225,6 +231,14 @@ class SharedReplies(Replies):
             )
         elif not delivery.redelivered:
             self._io.metrics.discarded["late_reply"].inc()
+
+    def _on_cut(self, delivery: PartialDelivery) -> None:
+        """A delivery cannot be refused before all of it has come, so give up the whole queue."""
+        if self._cuts.is_hopeless(delivery.size, monotonic()):
+            self._abandoned, self._name = self._name.decode(), b""
+            self._give_up(
+                self._pending.calls.get(wire.reply_id(delivery.head) or ""), delivery.size
+            )
 
     def _ack(self) -> None:
         """Ack all but the witness, and that too once no call is pending."""
@@ -252,8 +266,8 @@ class PerCallReplies(Replies):
             name = self._queues[call][0].encode()
             return name, name
         self._hold(call)
-        if self._channel:
-            self._io.spawn(self._prepare(self._channel, call))
+        if self._channel and self._io.connection:
+            self._io.spawn(self._prepare(self._io.connection, self._channel, call))
         return None
 
     def forget(self, call: Outgoing) -> None:
@@ -261,18 +275,26 @@ class PerCallReplies(Replies):
         if self._channel and call in self._queues:
             self._channel.cancel(self._queues.pop(call)[1])  # which deletes its queue and exchange
 
-    async def _prepare(self, channel: Channel, call: Outgoing) -> None:
+    async def _prepare(self, connection: Connection, channel: Channel, call: Outgoing) -> None:
         if call.state is State.ENDED or channel.error:
             return
         name = uuid.uuid4().hex
         channel.declare_queue(Queue(name, exclusive=True, auto_delete=True))
         channel.declare_exchange(reply_exchange(name))
         channel.bind(name, name, name)
-        tag, consuming = channel.consume(name, lambda d: self._on_delivery(call, d), auto_ack=True)
+        tag, consuming = channel.consume(
+            name,
+            lambda delivery: self._on_delivery(call, delivery),
+            auto_ack=True,
+            on_cut=lambda delivery: self._on_cut(call, delivery),
+        )
         try:
             await consuming
-        except Refused:
-            return  # the supervisor hears of it too
+        except Refused as refusal:
+            if refusal.code == AT_LIMIT:  # any other has closed the channel
+                self._pending.end(call, "not_sent", Unavailable(f"{call.where}: {refusal}"))
+                await connection.delete_queue(name)
+            return
         if call in self._waiting and not channel.error:
             del self._waiting[call]
             self._queues[call] = (name, tag)
@@ -292,3 +314,7 @@ class PerCallReplies(Replies):
     def _on_delivery(self, call: Outgoing, delivery: Delivery) -> None:
         if call.state is not State.ENDED and (payload := self._read(delivery)) is not None:
             self._hand_over(call, payload, len(delivery.body))
+
+    def _on_cut(self, call: Outgoing, delivery: PartialDelivery) -> None:
+        if self._cuts.is_hopeless(delivery.size, monotonic()):
+            self._give_up(call, delivery.size)

@@ -3,18 +3,21 @@
 import contextlib
 import functools
 import random
-import time
 from collections.abc import Callable
 
-from pyamqprpc._amqp.channel import Channel, Delivery
+from pyamqprpc import _logs
+from pyamqprpc._amqp.channel import Channel, Delivery, PartialDelivery
 from pyamqprpc._amqp.connection import Connection
-from pyamqprpc._amqp.entities import NOTICES, Exchange, Queue, Refused
+from pyamqprpc._amqp.entities import Exchange, Queue, Refused
 from pyamqprpc._amqp.io_thread import IOThread
 from pyamqprpc._amqp.rabbitmq import shielded_cancel
 from pyamqprpc._amqp.supervisor import Supervisor
+from pyamqprpc._clock import monotonic
+from pyamqprpc._rpc import slow_link, topology
+from pyamqprpc._rpc.declare import ensure_queue, find_promptly
 from pyamqprpc._rpc.wire import PING
 
-from .declare import ensure_queue
+_log = _logs.get(__name__)
 
 FILLER = f'{{"method":"{PING}"}}'.encode()  # for the shielded cancel: a cast that harms no server
 
@@ -27,25 +30,25 @@ class QueueConsumer:
         io: IOThread,
         exchange: Exchange,
         key: str,
-        queue: Callable[[], Queue],
+        queue: Queue,
         prefetch: int,
         on_delivery: Callable[["QueueConsumer", Delivery], None],
-        rebind_keys: tuple[str, ...] = (),
     ) -> None:
         self.exchange = exchange
-        self.queue = queue()
+        self.queue = queue
         self.channel: Channel | None = None
         self.consuming = False
+        self.is_set_up = False  # any thread may read this
         self.supervisor = Supervisor(io, f"the queue {self.queue.name!r}", self._maintain)
         self.on_stopped: Callable[[], None] = lambda: None
         self._io = io
         self._key = key
-        self._new_queue = queue
         self._prefetch = prefetch
         self._on_delivery = on_delivery
-        self._rebind_keys = rebind_keys
-        self._generation = io.generation
         self._wanted = True
+        self._tag = ""  # of the consumer, while there is one
+        self._cuts = slow_link.CutDeliveries()
+        self._paused_until = 0.0  # after a delivery that was too large for the link
         self._held_acks: list[Callable[[], None]] | None = None  # a list while cancelling
         self._bind_at = 0.0
         self._bound_at = 0.0
@@ -84,55 +87,55 @@ class QueueConsumer:
             channel.set_prefetch(self._prefetch).waiters.append(lambda: then(not channel.error))
 
     async def _maintain(self, connection: Connection) -> None:
-        if self._io.generation != self._generation:  # a half-open connection locks its queues
-            self.queue, self._generation = self._new_queue(), self._io.generation
-        others_are_unbound = await self._has_lost_fanout(connection)
-        await self._bind(connection)
-        if others_are_unbound:
-            self._io.send_notice(self._rebind_keys[0], b"")
+        await self._set_up(connection)
         with connection.channel() as channel:
             self.channel = channel
             try:
                 channel.set_prefetch(self._prefetch)
                 await self._consume(connection, channel)
             finally:
-                self.channel, self.consuming = None, False
+                self.channel, self.consuming, self.is_set_up = None, False, False
                 self.on_stopped()
 
-    async def _has_lost_fanout(self, connection: Connection) -> bool:
-        """Whether the topic has other servers but no fanout exchange, so that they are unbound.
-
-        We must tell them. Once we are bound, no fanout cast is returned to make a caller do it.
-        """
-        shared = self._rebind_keys and await connection.find(Queue(self._key))
-        return bool(shared and shared.consumer_count and not await connection.find(self.exchange))
+    async def _set_up(self, connection: Connection) -> None:
+        await self._bind(connection)
 
     async def _consume(self, connection: Connection, channel: Channel) -> None:
         # The broker may still be feeding our consumer on a half-open connection. Outrank it until
         # its heartbeats have run out, and no longer, or other servers would get too little work.
-        io, tag, priority = self._io, "", 0
-        outrank_until = io.connected_at + 3 * io.settings.heartbeat + 1
+        io, priority, self._tag = self._io, 0, ""
+        outrank_until = io.connected_at + 3 * io.settings.heartbeat + 1 if io.generation > 1 else 0
         while True:
-            outranking = io.generation > 1 and time.monotonic() < outrank_until
-            wanted = io.generation if outranking else 0
-            old_tag = tag
-            if not self._wanted:
-                tag = ""
-            elif not tag or priority != wanted:
-                self.consuming, priority = True, wanted
-                tag, started = channel.consume(self.queue.name, self._deliver, priority=priority)
-                await started
-                self.supervisor.up()
-            if old_tag and old_tag != tag:
+            now, old_tag = monotonic(), self._tag
+            wanted_priority = io.generation if now < outrank_until else 0
+            if not self._wanted or now < self._paused_until:
+                self._tag = ""
+            elif not self._tag or priority != wanted_priority:
+                self.consuming, priority = True, wanted_priority
+                await self._start_consuming(channel, priority)
+            self.is_set_up = True
+            self.supervisor.up()
+            if old_tag and old_tag != self._tag:
                 await self._cancel(connection, channel, old_tag)
-            if not tag:
+            if not self._tag:
                 self.consuming = False
                 self.on_stopped()
-            wake_at = min(self._bind_at, outrank_until) if outranking else self._bind_at
-            await channel.wait(wake_at - time.monotonic())
-            if time.monotonic() >= self._bind_at:
+            later = [at for at in (outrank_until, self._paused_until) if at > now]
+            await channel.wait(min([self._bind_at, *later]) - monotonic())
+            if monotonic() >= self._bind_at:
                 with contextlib.suppress(Refused):  # raising would drop the requests in hand
                     await self._bind(connection)
+
+    async def _start_consuming(self, channel: Channel, priority: int) -> None:
+        tag, started = channel.consume(
+            self.queue.name,
+            self._deliver,
+            priority=priority,
+            on_cancel=lambda: self._on_cancelled(tag),
+            on_cut=self._on_cut,
+        )
+        self._tag = tag
+        await started
 
     async def _cancel(self, connection: Connection, channel: Channel, tag: str) -> None:
         if not await shielded_cancel.is_needed(connection, self.queue):
@@ -148,19 +151,73 @@ class QueueConsumer:
             for ack in held:
                 ack()
 
+    def _on_cancelled(self, tag: str) -> None:
+        """The queue is gone, or RabbitMQ 4.3 has taken one overdue delivery back."""
+        if tag == self._tag and self.channel:
+            self._tag = ""
+            self.channel.wake()
+
+    def _on_cut(self, delivery: PartialDelivery) -> None:
+        if self._cuts.is_hopeless(delivery.size, monotonic()):
+            pause = self._io.timings.unreceivable_pause
+            self._paused_until = monotonic() + pause
+            _log.error(
+                "%s: leaving this queue to other servers for %g s, as a request of %d bytes has "
+                "twice failed to arrive; %s",
+                self.queue.name,
+                pause,
+                delivery.size,
+                slow_link.ADVICE,
+            )
+
     def _deliver(self, delivery: Delivery) -> None:
+        self._cuts.arrived(len(delivery.body))
         if delivery.body == FILLER:
             self.ack(delivery)
         else:
             self._on_delivery(self, delivery)
 
     async def _bind(self, connection: Connection) -> None:
-        self._bound_at = time.monotonic()
+        self._bound_at = monotonic()
         self._bind_at = self._bound_at + self._io.timings.rebind_every * random.uniform(0.5, 1)
         await connection.ensure(self.exchange)
-        await ensure_queue(self._io, connection, self.queue, self.exchange)
-        with connection.channel() as channel:
+        await self._ensure_queue(connection)
+        with await connection.wait_for_channel() as channel:
             await channel.bind(self.queue.name, self.exchange.name, self._key)
-            if self._rebind_keys:
-                with contextlib.suppress(Refused):  # without the permission, healing is only slower
-                    await channel.bind(self.queue.name, NOTICES, *self._rebind_keys)
+
+    async def _ensure_queue(self, connection: Connection) -> None:
+        await ensure_queue(self._io, connection, self.queue, self.exchange)
+
+
+class FanoutConsumer(QueueConsumer):
+    """The consumer of a server's private queue, which it finds again after a reconnect."""
+
+    def __init__(
+        self,
+        io: IOThread,
+        exchange: str,
+        topic: str,
+        prefetch: int,
+        on_delivery: Callable[[QueueConsumer, Delivery], None],
+    ) -> None:
+        source = topology.fanout_exchange(topic, io.settings.flags)
+        super().__init__(io, source, topic, topology.fanout_queue(topic), prefetch, on_delivery)
+        self._rebind_key = topology.rebind_key(exchange, topic)
+        self._is_declared = False
+
+    async def _set_up(self, connection: Connection) -> None:
+        if self._is_declared and not await find_promptly(connection, self.queue.name):
+            self.queue = topology.fanout_queue(self._key)  # its node may be down, with its name
+        # If the topic has servers but no fanout exchange, they are unbound, and we must tell them.
+        # Once we are bound, no fanout cast is returned to make a caller do it.
+        shared = await connection.find(Queue(self._key))
+        others_are_unbound = (
+            shared and shared.consumer_count and not await connection.find(self.exchange)
+        )
+        await self._bind(connection)
+        if others_are_unbound:
+            self._io.send_notice(self._rebind_key, b"")
+
+    async def _ensure_queue(self, connection: Connection) -> None:
+        await connection.declare(self.queue)
+        self._is_declared = True

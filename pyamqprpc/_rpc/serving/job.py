@@ -1,42 +1,39 @@
-"""One request inside a server, and running it."""
+"""One request inside a server."""
 
-import logging
 import math
-import time
-from typing import Any
 
-from pyamqprpc import _json
 from pyamqprpc._amqp import frames, rabbitmq
 from pyamqprpc._amqp.channel import Delivery
 from pyamqprpc._amqp.tasks import Timer
-from pyamqprpc._errors import EncodeError
 from pyamqprpc._rpc import wire
-from pyamqprpc._rpc.request import Request, running
 
 from .consumer import QueueConsumer
-from .dispatch import Method
+from .method import Method
+from .overload import CallerClocks
 from .policy import HeldRequest, Source
-
-_log = logging.getLogger(__name__)
+from .stream_sender import StreamSender
 
 ATTEMPTS = "x-pyamqprpc-attempts"  # the header that counts the servers lost while holding it
 RETURNS = "x-pyamqprpc-returns"  # and the one that counts the busy servers that gave it back
 
 
 class Job(HeldRequest):
-    """A request from its delivery to its ack.
-
-    It belongs to the I/O thread, except that a worker thread calls ``run``, which writes nothing
-    that the I/O thread reads meanwhile.
-    """
+    """A request from its delivery to its ack. The I/O thread owns it; a worker only reads it."""
 
     method: Method
+    heartbeat: Timer | None = None
+    stream: StreamSender | None = None  # once it has started, if its caller reads it as a stream
 
     def __init__(
-        self, source: Source, consumer: QueueConsumer, delivery: Delivery, now: float
+        self,
+        source: Source,
+        consumer: QueueConsumer | None,
+        delivery: Delivery,
+        clocks: CallerClocks,
+        now: float,
     ) -> None:
-        """Raises ``ValueError`` if the request is malformed."""
-        timeout, headers = frames.read_properties(delivery.properties)
+        """The control queue has no ``consumer``. Raises ``ValueError`` if it is malformed."""
+        expiration, headers = frames.read_properties(delivery.properties)
         self.source = source
         self.consumer = consumer
         self.delivery = delivery  # the latest, if it has come again
@@ -44,59 +41,39 @@ class Job(HeldRequest):
         self.id = incoming.unique_id
         self.is_cast = incoming.reply_to is None
         self.arrived = now
-        self.deadline = math.inf if timeout is None or self.is_cast else now + timeout
         self.redelivered = delivery.redelivered
+        self.expires = math.inf if expiration is None or self.is_cast else now + expiration
+        self.deadline = self.expires
+        if not self.is_cast and (timing := incoming.timing):
+            bus, sent_at, timeout = timing
+            left = timeout - clocks.waited(bus, sent_at, timeout, now)
+            self.deadline = now + min(left, (self.expires - now) / wire.EXPIRES_AT)
+            self.timeout = 0 if incoming.stream_bytes else timeout
         if headers:
             self.attempts = _count(headers.get(ATTEMPTS))
             self.returns = _count(headers.get(RETURNS))
             self.deliveries = _count(headers.get(rabbitmq.DELIVERY_COUNT))
-        self.heartbeat: Timer | None = None
 
     @property
     def revoked(self) -> bool:
         return self.delivery.channel.error is not None
 
+    @property
+    def yielded_at(self) -> float:
+        return self.stream.yielded_at if self.stream else -math.inf
+
+    @property
+    def attempt(self) -> int:
+        return _count(self.incoming.payload.get("_attempt")) or 1
+
+    def ack(self) -> None:
+        if self.consumer:
+            self.consumer.ack(self.delivery)
+
     def stop_heartbeat(self) -> None:
         if self.heartbeat:
             self.heartbeat.cancel()
 
-    def run(self, topic: str, limit: int) -> tuple[str, float, list[bytes]]:
-        """Returns the outcome, the method's duration, and the replies to send."""
-        began = time.monotonic()
-        if began >= self.deadline:
-            return "expired", 0, []
-        token = running.set(Request(self.incoming, self.deadline, self.seen_before))
-        try:
-            try:
-                result = self.method.function(**self.incoming.payload.get("args", {}))
-            finally:
-                took = time.monotonic() - began
-                running.reset(token)
-            return "ok", took, [] if self.is_cast else self._encode(result, limit)
-        except BaseException as error:  # SystemExit too: the caller must get an answer
-            # Nobody else will hear of a cast's error.
-            level = logging.ERROR if self.is_cast else logging.DEBUG
-            _log.log(level, "%s.%s raised", topic, self.method.name, exc_info=True)
-            return "error", took, self.failed(error, limit)
 
-    def failed(self, error: BaseException, limit: int) -> list[bytes]:
-        if self.is_cast:
-            return []
-        try:
-            replies = self.incoming.replies(failure=wire.failure(error))
-        except Exception:  # reading its attributes runs users' code, which may raise
-            error = EncodeError(f"it raised {type(error).__name__}, which cannot be described")
-            replies = self.incoming.replies(failure=wire.failure(error))
-        if len(replies[0]) > limit:  # three texts, at up to 20 bytes a character once escaped
-            replies = self.incoming.replies(failure=wire.failure(error, (limit - 600) // 60))
-        return replies
-
-    def _encode(self, result: Any, limit: int) -> list[bytes]:
-        replies = self.incoming.replies(_json.dumps(result, "the result"))
-        if (size := len(replies[0])) > limit:
-            raise EncodeError(f"the reply of {size} bytes is over max_message_bytes of {limit}")
-        return replies
-
-
-def _count(header: object) -> int:
-    return header if isinstance(header, int) and 0 < header < 1000 else 0
+def _count(value: object) -> int:
+    return value if isinstance(value, int) and 0 < value < 1000 else 0

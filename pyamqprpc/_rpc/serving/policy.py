@@ -8,13 +8,18 @@ import math
 from collections import OrderedDict, deque
 from typing import Generic, Protocol, TypeVar
 
-from pyamqprpc._errors import Error, ServerLost
+from pyamqprpc._errors import CallTimeout, Error, Overloaded, ServerLost
 from pyamqprpc._rpc.timings import CallTimings
+
+from .overload import Shedder
 
 MAX_ATTEMPTS = 5  # how many servers a request may crash before it is given up
 MAX_RETURNS = 3  # stop giving a request back after this, or busy servers might never run it
 MAX_DELIVERIES = 15  # skip pacing after this many deliveries; quorum queues drop a message at 20
 MIN_REPLAY = 64  # fewer redeliveries in a row than this are never taken for a broker's replay
+MAX_RETRIES = 10  # a cast is parked when it raises `Retry` for this time
+MAX_CANCELLED = 100_000  # how many ids of cancelled calls are kept until those calls arrive
+MAX_BORROWED = 100  # workers beyond the limit, for methods that call their own topic
 REMEMBERED = 4096  # how many ids of finished requests are kept, to recognise them if they return
 
 
@@ -24,6 +29,7 @@ class Source(enum.Enum):
     SHARED = enum.auto()  # the topic's, which all its servers consume
     NAMED = enum.auto()  # that of this server's name
     FANOUT = enum.auto()  # this server's private one
+    CONTROL = enum.auto()  # the bus's control queue, which has no prefetch and no acks
 
 
 class HeldRequest:
@@ -33,7 +39,11 @@ class HeldRequest:
     source: Source
     is_cast: bool
     arrived: float
+    deadline = math.inf  # its caller has given up by then
+    timeout = 0.0  # of a call that may be refused for overload, and 0 for any other request
     name = ""  # of its method
+    is_ping = False
+    cancelled = False
     repeatable = False  # its method or its caller allows it to run twice
     refusal: Error | None = None  # why this server will never run it
     misrouted = False  # it was meant for the servers of another exchange, which can run it
@@ -46,6 +56,16 @@ class HeldRequest:
     def revoked(self) -> bool:
         """Whether its channel has closed, so that the broker has taken it back."""
         raise NotImplementedError
+
+    @property
+    def yielded_at(self) -> float:
+        """When its generator last yielded an item."""
+        return -math.inf
+
+    @property
+    def attempt(self) -> int:
+        """1 at first, and one more after each ``Retry``."""
+        return 1
 
     @property
     def seen_before(self) -> bool:
@@ -64,6 +84,11 @@ class Effects(Protocol[R_contra]):
     def start(self, request: R_contra) -> None:
         """Run it on a worker, answer it, and report ``finished``."""
 
+    def answer_ping(self, request: R_contra) -> None: ...
+
+    def interrupt(self, request: R_contra) -> None:
+        """It was cancelled while running."""
+
     def replace_delivery(self, held: R_contra, again: R_contra) -> None:
         """From now on, the ack that ends ``held`` is that of the delivery ``again``."""
 
@@ -76,8 +101,11 @@ class Effects(Protocol[R_contra]):
     def fail(self, request: R_contra, error: Error) -> None:
         """Answer a call with this error."""
 
-    def park(self, request: R_contra, why: str) -> None:
-        """Move a cast to the parking queue, and report ``copy_settled``."""
+    def park(self, request: R_contra, why: str, has_run: bool) -> None:
+        """Move a cast to a parking queue, and report ``copy_settled``."""
+
+    def delay(self, request: R_contra, seconds: float) -> None:
+        """Have a cast delivered again after this long, and report ``copy_settled``."""
 
     def send_back(self, request: R_contra) -> None:
         """Move it to the end of its queue with its new counts, and report ``copy_settled``."""
@@ -87,7 +115,7 @@ class Effects(Protocol[R_contra]):
 
 
 class ServerPolicy(Generic[R]):
-    """Each delivery ends in exactly one way, and at most ``workers`` requests run at once.
+    """Each delivery ends in exactly one way, and at most ``workers`` requests are active at once.
 
     A request that a lost server held is never run as it is. A call that must not run twice fails.
     Anything else is sent back as a copy that counts the loss, since classic queues count nothing,
@@ -96,6 +124,9 @@ class ServerPolicy(Generic[R]):
     A crash also takes down the requests beside the guilty one. Those that have been through two
     crashes are suspects, and are sent back one at a time, so that the next crash is counted
     against the guilty one alone.
+
+    If every worker called the server's own topic, none would be left to run those calls. So the
+    last one's call is sent to this server alone, and runs on a borrowed thread while all wait.
     """
 
     def __init__(
@@ -112,6 +143,12 @@ class ServerPolicy(Generic[R]):
         self._backlog: deque[R] = deque()  # accepted, and waiting for a worker
         self._held: dict[str, R] = {}  # running or in the backlog, by id
         self._finished: OrderedDict[str, None] = OrderedDict()
+        self._cancelled: OrderedDict[str, None] = OrderedDict()  # calls that have yet to arrive
+        self._shedder = Shedder()
+        # The running requests with pending calls to this server: how many, and from when they
+        # count as waiting for them.
+        self._calling: dict[R, tuple[int, float]] = {}
+        self._borrowed: set[R] = set()  # running beyond `workers`
         self._suspects: deque[R] = deque()
         self._redeliveries = dict.fromkeys(Source, 0)  # in a row
         self._give_back_at = self._suspect_at = math.inf
@@ -125,6 +162,14 @@ class ServerPolicy(Generic[R]):
     def idle(self) -> bool:
         return not self.running and not self._backlog
 
+    @property
+    def holds_requests(self) -> bool:
+        return bool(self.running or self._backlog or self._suspects or self.unsettled_copies)
+
+    @property
+    def _is_full(self) -> bool:
+        return len(self.running) - len(self._borrowed) >= self._workers
+
     def delivered(self, request: R, now: float) -> None:
         streak = self._redeliveries[request.source] + 1 if request.redelivered else 0
         self._redeliveries[request.source] = streak
@@ -134,21 +179,89 @@ class ServerPolicy(Generic[R]):
             self._effects.replace_delivery(held, request)
         elif held or request.id in self._finished:
             self._effects.discard(request, "duplicate")
+        elif request.id in self._cancelled and not request.is_cast:
+            self._effects.discard(request, "cancelled")
         elif request.refusal:
             self._turn_away(request, request.refusal)
+        elif request.is_ping:
+            self._answer_ping(request, now)
         elif request.redelivered:
             self._count_lost_server(request, now)
         else:
             self._accept(request, now)
 
     def finished(self, request: R, now: float) -> None:
-        del self.running[request]
+        """Its method has run, and it has been answered."""
+        began = self._release(request)
+        if request.timeout:
+            self._shedder.finished(request.name, request.timeout, request.deadline, began, now)
         if request.id:
-            del self._held[request.id]
             self._finished[request.id] = None
             if len(self._finished) > REMEMBERED:
                 self._finished.popitem(last=False)
         self._start_waiting(now)
+
+    # After the next two, the request is not remembered as finished. If it is delivered again, its
+    # copy may not have been made.
+
+    def cast_raised(self, request: R, why: str, retry_after: float | None, now: float) -> None:
+        self._release(request)
+        if retry_after is None or request.attempt >= MAX_RETRIES:
+            self._park(request, why, has_run=True)
+        else:
+            self.unsettled_copies += 1
+            self._effects.delay(request, retry_after)
+        self._start_waiting(now)
+
+    def did_not_fit(self, request: R, error: Error, now: float) -> None:
+        """A worker has found that the method cannot take its arguments."""
+        self._release(request)
+        request.refusal = error
+        self._turn_away(request, error)
+        self._start_waiting(now)
+
+    def _release(self, request: R) -> float:
+        """Take it off its worker, and return when it began."""
+        if request.id:
+            del self._held[request.id]
+        if self._calling or self._borrowed:
+            self._calling.pop(request, None)
+            self._borrowed.discard(request)
+        return self.running.pop(request)
+
+    def held(self, id: str) -> R | None:
+        return self._held.get(id)
+
+    def cancel(self, id: str, *, expired: bool) -> None:
+        """The broker drops an ``expired`` call by itself, so that need not be remembered."""
+        request = self._held.get(id)
+        if request is None:
+            if not expired:
+                self._cancelled[id] = None
+                if len(self._cancelled) > MAX_CANCELLED:
+                    self._cancelled.popitem(last=False)
+        elif request in self.running:
+            request.cancelled = True
+            self._effects.interrupt(request)
+        elif not request.is_cast:
+            self._withdraw(request, "expired" if expired else "cancelled")
+
+    def own_call_begins(self, request: R, blocking: bool, now: float) -> bool:
+        """A method calls this server's own topic. Returns whether only this server may run that."""
+        if request not in self.running:
+            return False
+        # A method that holds a future may not wait for it at all, so give it time to return.
+        waits_from = now if blocking else now + self._timings.give_back_after
+        count, earlier = self._calling.get(request, (0, math.inf))
+        self._calling[request] = (count + 1, min(earlier, waits_from))
+        all_call = all(each in self._calling or each in self._borrowed for each in self.running)
+        return self.draining or (self._is_full and all_call)
+
+    def own_call_ended(self, request: R) -> None:
+        if request in self._calling:
+            count, waits_from = self._calling.pop(request)
+            if count > 1:
+                self._calling[request] = (count - 1, waits_from)
 
     def copy_settled(self, now: float) -> None:
         self.unsettled_copies -= 1
@@ -159,6 +272,9 @@ class ServerPolicy(Generic[R]):
             self._send_back_a_suspect()
             self._suspect_at = now + self._timings.suspect_gap if self._suspects else math.inf
         if self._give_back_at <= now:
+            for request in [each for each in self._backlog if each.deadline <= now]:
+                self._withdraw(request, "expired")
+            self._lend_a_thread(now)
             self._give_back(now)
             again = now + self._timings.give_back_after / 5
             self._give_back_at = again if self._backlog else math.inf
@@ -213,21 +329,62 @@ class ServerPolicy(Generic[R]):
         else:
             self._backlog.append(request)
             self._give_back_at = min(self._give_back_at, now + self._timings.give_back_after)
+            self._lend_a_thread(now)
+
+    def _withdraw(self, request: R, reason: str) -> None:
+        self._backlog.remove(request)
+        self._held.pop(request.id or "", None)
+        self._effects.discard(request, reason)
+
+    def _answer_ping(self, request: R, now: float) -> None:
+        """A ping needs no worker. It fails only if all of them seem to be stuck."""
+        limit = self._timings.stuck_after
+        progress = (max(began, each.yielded_at) for each, began in self.running.items())
+        if self._is_full and max(progress) < now - limit:
+            text = f"all {self._workers} workers are busy, and none has finished for {limit:g} s"
+            self._effects.fail(request, CallTimeout(text))
+        else:
+            self._effects.answer_ping(request)
+
+    def _lend_a_thread(self, now: float) -> None:
+        if not self._calling or not self._is_full or len(self._borrowed) >= MAX_BORROWED:
+            return
+        if all(self._calling.get(each, (0, math.inf))[1] <= now for each in self.running):
+            for request in self._backlog:
+                if request.source is Source.CONTROL:
+                    self._backlog.remove(request)
+                    self._borrowed.add(request)
+                    self.running[request] = now
+                    self._effects.start(request)
+                    return
 
     def _can_start(self, request: R) -> bool:
         # A copy can be delivered before its original is acked. If it crashed this server then, the
         # original would come back with the old count. So counted requests wait for those acks.
         must_wait = request.attempts and self.unsettled_copies
-        return len(self.running) < self._workers and not must_wait
+        return not self._is_full and not must_wait
 
     def _start(self, request: R, now: float) -> None:
-        self.running[request] = now
-        self._effects.start(request)
+        if (
+            request.timeout
+            and not request.seen_before
+            and self._shedder.refuses(request.name, request.timeout, request.deadline, now)
+        ):
+            self._held.pop(request.id or "", None)
+            left = max(0, request.deadline - now)
+            request.refusal = Overloaded(
+                f"the servers are behind, and it could not finish in the {left:.3f} s left"
+            )
+            self._effects.refuse(request, request.refusal)
+        else:
+            self.running[request] = now
+            self._effects.start(request)
 
     def _start_waiting(self, now: float) -> None:
         while self._backlog and self._can_start(self._backlog[0]):
             self._start(self._backlog.popleft(), now)
-        if not self.draining and len(self.running) < self._workers:
+        self._lend_a_thread(now)
+        if not self.draining and not self._is_full:
             self._effects.consume_shared(True)
 
     def _give_back(self, now: float) -> None:
@@ -243,7 +400,7 @@ class ServerPolicy(Generic[R]):
             and request.returns < MAX_RETURNS
         ]
         is_stuck = waiting and waiting[0].arrived <= now - self._timings.give_back_after
-        if is_stuck and len(self.running) == self._workers and self._can_give_back:
+        if is_stuck and self._is_full and self._can_give_back:
             self._effects.consume_shared(False)
             if self.shared_is_stopped:  # or the copies might come straight back here
                 for request in waiting:
@@ -257,9 +414,9 @@ class ServerPolicy(Generic[R]):
         self.unsettled_copies += 1
         self._effects.send_back(request)
 
-    def _park(self, request: R, why: str) -> None:
+    def _park(self, request: R, why: str, has_run: bool = False) -> None:
         self.unsettled_copies += 1
-        self._effects.park(request, why)
+        self._effects.park(request, why, has_run)
 
 
 def final_refusal(request: HeldRequest, error: Error, *, acked: bool) -> Error:
@@ -269,6 +426,6 @@ def final_refusal(request: HeldRequest, error: Error, *, acked: bool) -> Error:
     return error
 
 
-def drops_if_parking_is_forbidden(request: HeldRequest) -> bool:
+def drops_if_parking_is_forbidden(request: HeldRequest, has_run: bool) -> bool:
     """A cast that no server of the topic can run would otherwise block its queue for good."""
-    return request.refusal is not None and not request.misrouted
+    return has_run or (request.refusal is not None and not request.misrouted)

@@ -1,82 +1,160 @@
-"""Moving a request within the broker: to the end of its own queue, or to the parking queue."""
+"""Moving a request within the broker: back to its own queue, to a delay queue, or into parking."""
 
-import logging
+import datetime
 import math
+import uuid
 from collections.abc import Callable
 
+from pyamqprpc import _logs
 from pyamqprpc._amqp.confirms import ConfirmedPublisher
+from pyamqprpc._amqp.connection import Connection
+from pyamqprpc._amqp.entities import Queue
 from pyamqprpc._amqp.io_thread import IOThread
 from pyamqprpc._amqp.message import Message, PublishOutcome
 from pyamqprpc._amqp.tasks import Timer
-from pyamqprpc._rpc import topology
+from pyamqprpc._clock import monotonic
+from pyamqprpc._rpc import topology, wire
+from pyamqprpc._rpc.parking import Record
 
 from .job import ATTEMPTS, RETURNS, Job
-from .policy import drops_if_parking_is_forbidden
+from .policy import Source, drops_if_parking_is_forbidden
 
-_log = logging.getLogger(__name__)
+_log = _logs.get(__name__)
 
 REQUEUE_AFTER = 1.0  # so that a copy that keeps failing does not spin
+
+OnFailure = Callable[[PublishOutcome, str], bool]  # returns whether it has dealt with the request
 
 
 class Republisher:
     """Publishes a copy of a request, and acks the original once the copy is confirmed.
 
-    A copy is never sent twice. If it is not confirmed, the original is requeued, which marks it as
-    redelivered. Only the I/O thread uses it.
+    A copy that may have arrived is never sent twice. The original is requeued instead, which marks
+    it as redelivered. Only the I/O thread uses it.
     """
 
     def __init__(self, io: IOThread, topic: str, on_settled: Callable[[], None]) -> None:
         self._io = io
         self._topic = topic
-        self._parking = topology.parking_queue(topic, io.settings.flags)
-        self._parker = ConfirmedPublisher(
-            io, "", lambda connection: connection.ensure(self._parking)
-        )
-        self._parked = io.metrics.parked.labels(topic)
+        self._flags = io.settings.flags
         self._on_settled = on_settled
+        self._publishers: dict[
+            str, tuple[ConfirmedPublisher, float]
+        ] = {}  # by queue; and when made
+        self._parked = io.metrics.parked.labels(topic)
+        self._dropped = io.metrics.dropped_casts.labels(topic)
 
     def send_back(self, job: Job) -> None:
-        self._io.default_exchange.put(_Copy(self, job, job.consumer.queue.name, job.attempts))
+        assert job.consumer
+        copy = _Copy(job, job.consumer.queue.name, job.delivery.body)
+        copy.deadline = job.expires if job.expires < math.inf else None
+        copy.headers = ((ATTEMPTS, job.attempts), (RETURNS, job.returns))
+        self._send(self._io.default_exchange, copy)
 
-    def park(self, job: Job, why: str) -> None:
-        _log.error(
-            "%s: parking a cast in the queue %s, as %s", self._topic, self._parking.name, why
+    def delay(self, job: Job, seconds: float) -> None:
+        """Have a cast delivered again after this long, with a new id and the next attempt."""
+
+        def on_failure(outcome: PublishOutcome, reason: str) -> bool:
+            if outcome is PublishOutcome.FORBIDDEN:
+                self.park(job, f"it raised Retry, which the broker forbids: {reason}", has_run=True)
+            return outcome is PublishOutcome.FORBIDDEN
+
+        assert job.consumer
+        queue = topology.delay_queue(self._topic, job.consumer.queue.name, seconds, self._flags)
+        body = wire.rewrite(
+            job.delivery.body, _unique_id=uuid.uuid4().hex, _attempt=job.attempt + 1
         )
-        self._parker.put(_Copy(self, job, self._parking.name, 0))
+        copy = _Copy(job, queue.name, body)
+        copy.deadline = monotonic() + seconds
+        self._send(self._publisher(queue), copy, on_failure)
+
+    def park(self, job: Job, why: str, has_run: bool) -> None:
+        def on_failure(outcome: PublishOutcome, reason: str) -> bool:
+            if outcome is PublishOutcome.NACKED and has_run:
+                self._drop(job, f"{queue.name} is full")
+            elif outcome is PublishOutcome.FORBIDDEN and drops_if_parking_is_forbidden(
+                job, has_run
+            ):
+                self._drop(job, f"parking is refused: {reason}")
+            else:
+                return False
+            return True
+
+        assert job.consumer
+        queue = topology.parking_queue(self._topic, self._flags, has_run=has_run)
+        _log.error("%s: parking a cast in the queue %s, as %s", self._topic, queue.name, why)
+        exchange, key = (
+            job.delivery.exchange.decode(errors="replace"),
+            job.delivery.key.decode(errors="replace"),
+        )
+        if not exchange:  # it is a copy, which came through the default exchange
+            exchange = job.consumer.exchange.name
+            key = "" if job.source is Source.FANOUT else key
+        now = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
+        copy = _Copy(job, queue.name, job.delivery.body)
+        copy.headers = Record(exchange, key, why, now).headers
+        self._send(self._publisher(queue), copy, on_failure, self._parked.inc)
 
     def close(self) -> None:
-        self._parker.close()
+        while self._publishers:
+            self._publishers.popitem()[1][0].close()
 
-    def _settled(self, copy: "_Copy", outcome: PublishOutcome, reason: str) -> None:
-        original, parking = copy.job.delivery, copy.key.decode() == self._parking.name
-        if outcome is PublishOutcome.CONFIRMED:
-            self._parked.inc(parking)
-            copy.job.consumer.ack_and_confirm(original, lambda _: self._on_settled())
-            return
-        if parking and outcome is PublishOutcome.RETURNED:
-            self._parker.reopen()  # which declares the queue again
-        if outcome is PublishOutcome.FORBIDDEN and drops_if_parking_is_forbidden(copy.job):
-            _log.error("%s: dropped a cast, as parking is refused: %s", self._topic, reason)
-            copy.job.consumer.ack(original)
-        else:
-            requeue = Timer(self._io.clock, lambda: original.channel.requeue(original.tag))
-            requeue.set_in(REQUEUE_AFTER)
+    def _publisher(self, queue: Queue) -> ConfirmedPublisher:
+        """One that declares the queue first. Declaring it again keeps it from expiring."""
+
+        async def declare(connection: Connection) -> None:
+            await (
+                connection.declare(queue)
+                if topology.is_delay_queue(queue)
+                else connection.ensure(queue)
+            )
+
+        now = monotonic()
+        for name, (publisher, made_at) in list(self._publishers.items()):
+            if now > made_at + topology.REDECLARE_AFTER and not publisher.backlog:
+                publisher.close()
+                del self._publishers[name]
+        if queue.name not in self._publishers:
+            self._publishers[queue.name] = (ConfirmedPublisher(self._io, "", declare), now)
+        return self._publishers[queue.name][0]
+
+    def _send(
+        self,
+        publisher: ConfirmedPublisher,
+        copy: "_Copy",
+        on_failure: OnFailure = lambda outcome, reason: False,
+        on_success: Callable[[], None] = lambda: None,
+    ) -> None:
+        job, original = copy.job, copy.job.delivery
+
+        def on_outcome(outcome: PublishOutcome, reason: str) -> None:
+            assert job.consumer
+            if outcome is PublishOutcome.CONFIRMED:
+                on_success()
+                job.consumer.ack_and_confirm(original, lambda _: self._on_settled())
+            elif outcome is PublishOutcome.RETURNED and publisher is not self._io.default_exchange:
+                publisher.reopen()  # the queue has been deleted, and this declares it again
+                Timer(self._io.clock, lambda: publisher.put(copy)).set_in(REQUEUE_AFTER / 10)
+            elif not on_failure(outcome, reason):
+                requeue = Timer(self._io.clock, lambda: original.channel.requeue(original.tag))
+                requeue.set_in(REQUEUE_AFTER)
+                self._on_settled()
+
+        copy.on_outcome = on_outcome
+        publisher.put(copy)
+
+    def _drop(self, job: Job, why: str) -> None:
+        _log.error("%s: dropped a cast, as %s", self._topic, why)
+        self._dropped.inc()
+        job.ack()
         self._on_settled()
 
 
 class _Copy(Message):
-    __slots__ = ("job", "republisher")
+    __slots__ = ("job",)
 
-    def __init__(self, republisher: Republisher, job: Job, queue: str, attempts: int) -> None:
-        super().__init__(
-            queue.encode(),
-            job.delivery.body,
-            mandatory=True,
-            persistent=job.is_cast,
-            deadline=job.deadline if job.deadline < math.inf else None,
-            headers=((ATTEMPTS, attempts), (RETURNS, job.returns)),
-        )
-        self.republisher = republisher
+    def __init__(self, job: Job, queue: str, body: bytes) -> None:
+        super().__init__(queue.encode(), body, mandatory=True, persistent=job.is_cast)
         self.job = job
 
     def writing(self, now: float) -> bool:
@@ -84,6 +162,3 @@ class _Copy(Message):
             self.settled(PublishOutcome.DROPPED, "")
             return False
         return True
-
-    def settled(self, outcome: PublishOutcome, reason: str) -> None:
-        self.republisher._settled(self, outcome, reason)

@@ -1,18 +1,19 @@
 """A server's replies, and the acks that follow them."""
 
-import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from pyamqprpc import _logs
 from pyamqprpc._amqp.io_thread import IOThread
 from pyamqprpc._amqp.message import INTERRUPTED, Message, PublishOutcome
 from pyamqprpc._amqp.tasks import Timer
 from pyamqprpc._errors import EncodeError, Error
-from pyamqprpc._rpc import wire
+from pyamqprpc._rpc import failures
 
 from .job import Job
 from .policy import final_refusal
+from .runner import failure_replies
 
-_log = logging.getLogger(__name__)
+_log = _logs.get(__name__)
 
 
 class Responder:
@@ -29,6 +30,11 @@ class Responder:
         self._topic = topic
         self._on_idle = on_idle
 
+    def acknowledge(self, job: Job) -> None:
+        """Tell the caller that this server has taken its call."""
+        assert job.incoming.reply_to
+        self._io.default_exchange.put(Message(job.incoming.reply_to, job.incoming.heartbeat()))
+
     def monitor(self, job: Job, timeout: float) -> None:
         """Tell the caller that its call is alive, twice per timeout, until it is answered."""
         assert job.incoming.reply_to
@@ -41,10 +47,10 @@ class Responder:
         timer = job.heartbeat = Timer(self._io.clock, send)
         timer.set_in(timeout / 2)
 
-    def answer(self, job: Job, replies: list[bytes]) -> None:
+    def answer(self, job: Job, replies: Sequence[bytes]) -> None:
         job.stop_heartbeat()
         if not replies:
-            job.consumer.ack(job.delivery)
+            job.ack()
         for body in replies:
             self.unconfirmed += 1
             self._io.default_exchange.put(_Reply(self, job, body, last=body is replies[-1]))
@@ -54,11 +60,14 @@ class Responder:
 
         def tell(acked: bool) -> None:
             verdict = final_refusal(job, error, acked=acked)
-            self.answer(job, job.incoming.replies(failure=wire.verdict(verdict)))
+            self.answer(job, job.incoming.replies(failure=failures.verdict(verdict)))
             self.unconfirmed -= 1
 
         self.unconfirmed += 1
-        job.consumer.ack_and_confirm(job.delivery, tell)
+        if job.consumer:
+            job.consumer.ack_and_confirm(job.delivery, tell)
+        else:
+            tell(True)
 
     def _settled(self, reply: "_Reply", outcome: PublishOutcome, reason: str) -> None:
         if outcome is not PublishOutcome.CONFIRMED:
@@ -67,7 +76,7 @@ class Responder:
                 return
             if outcome is PublishOutcome.TOO_LARGE:
                 error = EncodeError(f"the broker refused the reply: {reason}")
-                self.answer(reply.job, reply.job.failed(error, len(reply.body) - 1))
+                self.answer(reply.job, failure_replies(reply.job, error, len(reply.body) - 1))
             elif reply.last:
                 self._io.metrics.discarded["unroutable_reply"].inc()
                 if outcome is PublishOutcome.FORBIDDEN:
@@ -88,7 +97,7 @@ class _Reply(Message):
 
     def writing(self, now: float) -> bool:
         if self.last:
-            self.job.consumer.ack(self.job.delivery)
+            self.job.ack()
         return True
 
     def settled(self, outcome: PublishOutcome, reason: str) -> None:

@@ -26,7 +26,7 @@ class Server:
         server: str | None,
         exchange: str | None,
         workers: int,
-        close: Callable[["Server", float], None],
+        close: Callable[["Server", float | None], None],
     ) -> None:
         exchange = io.settings.exchange if exchange is None else exchange
         self._io = io
@@ -51,10 +51,18 @@ class Server:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def close(self, timeout: float = 30) -> None:
+    @property
+    def ready(self) -> bool:
+        """Whether it is connected, set up and not closing, however busy it is."""
+        service = self._service
+        is_set_up = all(consumer.is_set_up for consumer in service.consumers)
+        return is_set_up and not service.policy.draining and not self._io.inherited
+
+    def close(self, timeout: float | None = 30) -> None:
         """Take no new requests, and finish those in hand.
 
         What is still running at the timeout goes back to the broker, as if the server had died.
+        With ``timeout=None`` it waits for good, so that no cast runs on two servers at once.
         Called from one of the server's own methods, it starts the drain and returns.
         """
         if self._io.inherited:
@@ -69,7 +77,13 @@ class Server:
             if not io.wait_for(consumer.supervisor.started_or_refused, through_outage=True):
                 raise Unavailable(
                     f"could not start serving {self._topic!r} on {settings.brokers} "
-                    f"within {settings.connect_timeout:g} s"
+                    f"within {settings.connect_timeout:g} s, "
+                    f"as {io.why_unsent(consumer.supervisor.trouble)}"
                 )
             if consumer.supervisor.error:
                 raise consumer.supervisor.error
+        io.wait_for(self._service.listening, through_outage=False)
+
+    @property
+    def _holds_requests(self) -> bool:
+        return self._service.holds_requests

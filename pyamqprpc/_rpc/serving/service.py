@@ -1,30 +1,34 @@
 """The inside of a server: it joins the rules of ``policy`` to queues, workers and metrics."""
 
 import functools
-import logging
 import threading
-import time
-from collections.abc import Callable
+import uuid
 
+from pyamqprpc import _logs
 from pyamqprpc._amqp.channel import Delivery
 from pyamqprpc._amqp.connection import Connection
-from pyamqprpc._amqp.entities import NOTICES
 from pyamqprpc._amqp.io_thread import IOThread
 from pyamqprpc._amqp.tasks import Timer
-from pyamqprpc._errors import EncodeError, Error, NoSuchMethod, Unavailable, UnsupportedVersion
+from pyamqprpc._clock import monotonic
+from pyamqprpc._errors import ConnectionLost, EncodeError, Error, ServerLost, Unavailable
 from pyamqprpc._pool import Pool
-from pyamqprpc._rpc import topology, wire
+from pyamqprpc._rpc import control, failures, topology, wire
+from pyamqprpc._rpc.request import detached_context
 
-from .consumer import QueueConsumer
+from . import runner
+from .consumer import FanoutConsumer, QueueConsumer
+from .control_queue import ControlQueue, Listener
 from .dispatch import Dispatcher
 from .job import Job
-from .policy import ServerPolicy, Source
+from .meter import ServerMeter
+from .overload import CallerClocks
+from .policy import MAX_BORROWED, ServerPolicy, Source
 from .republisher import Republisher
 from .responder import Responder
+from .runner import Ending
+from .stream_sender import StreamSender
 
-_log = logging.getLogger(__name__)
-
-UNKNOWN = "_unknown"  # the metrics' label for a method that this server does not have
+_log = _logs.get(__name__)
 
 
 class Service:
@@ -45,70 +49,79 @@ class Service:
         workers: int,
     ) -> None:
         self.pool = Pool(f"worker-{topic}", workers)
+        self.listening = threading.Event()  # its keys reach the control queue, or never will
         self.consumers_stopped, self.idle = threading.Event(), threading.Event()
         self.answered, self.stopped = threading.Event(), threading.Event()
+        self.policy: ServerPolicy[Job] = ServerPolicy(
+            self, io.timings, workers, can_give_back=not io.settings.flags.auto_delete
+        )
         self._io = io
+        self._id = uuid.uuid4().hex
         self._exchange = exchange.encode()
         self._topic = topic
         self._dispatcher = dispatcher
         self._workers = workers
-        self._limit = io.settings.max_message_bytes
-        self._stopping = False
-        self._policy: ServerPolicy[Job] = ServerPolicy(
-            self, io.timings, workers, can_give_back=not io.settings.flags.auto_delete
-        )
-        self._timer = Timer(io.clock, self._on_timer)
-        self._histograms: dict[tuple[str, str], Callable[[float], None]] = {}
-        self._responder = Responder(io, topic, self._report_progress)
-        self.consumers = self._make_consumers(exchange, server)
-        self._shared, self._fanout = self.consumers[0], self.consumers[-1]
-
-    def _make_consumers(self, exchange: str, server: str | None) -> list[QueueConsumer]:
-        io, topic, flags = self._io, self._topic, self._io.settings.flags
-        addresses = list(dict.fromkeys([topic, topology.address(topic, server)]))
-
-        def consumer(address: str) -> QueueConsumer:
-            source = Source.SHARED if address == topic else Source.NAMED
-            queue = topology.server_queue(address, flags, named=source is Source.NAMED)
-            return QueueConsumer(
-                io,
-                topology.topic_exchange(exchange, flags),
-                address,
-                lambda: queue,
-                self._workers,
-                functools.partial(self._on_delivery, source),
-            )
-
-        fanout = QueueConsumer(
-            io,
-            topology.fanout_exchange(topic, flags),
+        self._gather_fields = wire.fields({"_server": self._id, "_name": server})
+        self._context = detached_context()  # each request runs in a copy of it
+        self._host = runner.Host(
             topic,
-            lambda: topology.fanout_queue(topic),
-            self._workers,
-            functools.partial(self._on_delivery, Source.FANOUT),
-            tuple(topology.rebind_key(exchange, address) for address in addresses),
+            self.policy,
+            io.settings.max_message_bytes,
+            io.settings.server_middleware,
+            self._on_call_from_method,
         )
-        return [*map(consumer, addresses), fanout]
+        self._clocks = CallerClocks()
+        self._stopping = False
+        self._active_at = 0.0  # when a request last arrived or ended
+        self._timer = Timer(io.clock, self._on_timer)
+        self._responder = Responder(io, topic, self._report_progress)
+
+        addresses = list(dict.fromkeys([topic, topology.address(topic, server)]))
+        self._shared, *named = [self._consumer(exchange, address) for address in addresses]
+        on_fanout = functools.partial(self._on_request, Source.FANOUT)
+        self._fanout = FanoutConsumer(io, exchange, topic, workers, on_fanout)
+        self.consumers = [self._shared, *named, self._fanout]
+        self._listeners: dict[str, Listener] = {topology.server_key(self._id): self._on_control}
+        for address in addresses:
+            self._listeners[topology.control_key(exchange, address)] = self._on_control
+            self._listeners[topology.rebind_key(exchange, address)] = self._on_rebind_notice
+
+    def _consumer(self, exchange: str, address: str) -> QueueConsumer:
+        flags, source = (
+            self._io.settings.flags,
+            Source.SHARED if address == self._topic else Source.NAMED,
+        )
+        return QueueConsumer(
+            self._io,
+            topology.topic_exchange(exchange, flags),
+            address,
+            topology.server_queue(address, flags, named=source is Source.NAMED),
+            self._workers,
+            functools.partial(self._on_request, source),
+        )
 
     def prepare(self) -> None:
-        """The part of the set-up that touches metrics, which only the I/O thread may do."""
-        topic, metrics = self._topic, self._io.metrics
-        self._republisher = Republisher(self._io, topic, self._on_copy_settled)
+        """The part of the set-up that only the I/O thread may do."""
+        io, topic = self._io, self._topic
+        self._meter = ServerMeter(
+            io.metrics, topic, self._dispatcher.names, self._workers, self.policy.running
+        )
+        self._republisher = Republisher(io, topic, self._on_copy_settled)
         for consumer in self.consumers:
             consumer.on_stopped = self._report_progress
-        metrics.workers.add(self, lambda: self._workers, topic)
-        metrics.busy.add(self, lambda: len(self._policy.running), topic)
-        metrics.longest.add(self, self._longest, topic)
-        for name in self._dispatcher.names:  # `increase` misses a series that is born at 1
-            for outcome in ("ok", "error", "bad_request"):
-                metrics.server_calls.labels(topic, name, outcome)
-        for outcome in ("unknown_method", "bad_request"):
-            metrics.server_calls.labels(topic, UNKNOWN, outcome)
+        self._control = ControlQueue.of(io, topic)
+        self._control.listen(self._listeners, self.listening.set)
+
+    @property
+    def holds_requests(self) -> bool:
+        """Whether it has an unacked request, or had one within the last second."""
+        busy = self.policy.holds_requests or self._responder.unconfirmed
+        return bool(busy) or monotonic() < self._active_at + 1
 
     # Closing
 
     def drain(self) -> None:
-        self._policy.draining = True
+        self.policy.draining = True
         for consumer in self.consumers:
             consumer.want(False)
         self._report_progress()
@@ -126,18 +139,22 @@ class Service:
                 await promise
             await connection.delete_queue(private)
 
-        for job in self._policy.stop():
+        for job in self.policy.stop():
             job.stop_heartbeat()
+        for job in self.policy.running:
+            if job.stream:
+                job.stream.abort(ServerLost("its server was closed in the middle of the stream"))
+        self._control.forget(self._listeners)
         self._republisher.close()
         for consumer in self.consumers:
             consumer.supervisor.stop()
         self.pool.stop()
-        self._io.metrics.forget(self)
+        self._meter.close()
         self._io.finish(tidy, self.stopped)
 
     def _report_progress(self) -> None:
         """While draining, keep the events of the first three stages current."""
-        policy = self._policy
+        policy = self.policy
         if not policy.draining:
             return
         unconfirmed = self._responder.unconfirmed or policy.unsettled_copies
@@ -150,33 +167,67 @@ class Service:
 
     # What happens, told to the policy
 
-    def _on_delivery(self, source: Source, consumer: QueueConsumer, delivery: Delivery) -> None:
-        if delivery.exchange == NOTICES.encode():
-            consumer.ack(delivery)
-            for each in self.consumers:
-                each.rebind()
+    def _on_rebind_notice(self, delivery: Delivery) -> None:
+        for consumer in self.consumers:
+            consumer.rebind()
+
+    def _on_control(self, delivery: Delivery) -> None:
+        if not control.is_notice(delivery.body):
+            self._on_request(Source.CONTROL, None, delivery)
             return
-        now = time.monotonic()
         try:
-            job = Job(source, consumer, delivery, now)
+            notice = control.decode(delivery.body)
+        except ValueError as error:
+            _log.warning("%s: dropped a malformed notice: %s", self._topic, error)
+            self._meter.discarded("malformed")
+            return
+        if notice["notice"] == "clock":
+            self._clocks.note(notice["bus"][:64], notice["now"] / 1000, monotonic())
+        elif notice["notice"] == "cancel":
+            for key in ("ids", "expired"):
+                for id in notice[key]:
+                    self.policy.cancel(id[:255], expired=key == "expired")
+            self._report_progress()
+        elif (
+            notice["notice"] == "credit" and (job := self.policy.held(notice["id"])) and job.stream
+        ):
+            job.stream.credit(notice["offset"])
+
+    def _on_request(
+        self, source: Source, consumer: QueueConsumer | None, delivery: Delivery
+    ) -> None:
+        self._active_at = now = monotonic()
+        try:
+            job = Job(source, consumer, delivery, self._clocks, now)
+            if source is Source.CONTROL and job.is_cast:
+                raise ValueError("it is a cast, and came through the control queue")
         except ValueError as error:
             _log.warning("%s: dropped a malformed request: %s", self._topic, error)
-            self._io.metrics.discarded["malformed"].inc()
-            consumer.ack(delivery)
+            self._meter.discarded("malformed")
+            if consumer:
+                consumer.ack(delivery)
             return
+        if source is Source.CONTROL and job.incoming.payload.get("_gather"):
+            if self.policy.draining:
+                return
+            job.incoming.reply_fields = self._gather_fields
+            self._responder.acknowledge(job)
         try:
             self._find_method(job)
         except Error as error:
             job.refusal = error
-        self._policy.delivered(job, now)
-        self._timer.set(self._policy.due)
+        self.policy.delivered(job, now)
+        self._timer.set(self.policy.due)
         self._report_progress()
 
     def _find_method(self, job: Job) -> None:
         """Raises the reason why this server cannot run the request, if there is one."""
         # Queues and fanout exchanges are named without the exchange, so two can collide.
-        sent_to = job.delivery.key if job.source is Source.FANOUT else job.delivery.exchange
-        if sent_to not in (self._exchange, b""):
+        delivery = job.delivery
+        sent_to = (
+            delivery.key if delivery.exchange and job.source is Source.FANOUT else delivery.exchange
+        )
+        if sent_to not in (self._exchange, b"") and job.source is not Source.CONTROL:
             job.misrouted = True
             raise Unavailable(
                 f"it was sent to the exchange {sent_to.decode(errors='replace')!r}, but reached a "
@@ -184,32 +235,52 @@ class Service:
             )
         payload = job.incoming.payload
         job.method = method = self._dispatcher.find(payload)
-        job.name = method.name
+        job.name, job.is_ping = method.name, method is self._dispatcher.ping
         job.repeatable = method.idempotent or payload.get("_idempotent") is True
         method.check(payload.get("args", {}))
-        if (size := len(job.delivery.body)) > self._limit:
+        if (size := len(job.delivery.body)) > self._host.limit:
             raise EncodeError(
                 f"the request of {size} bytes is over the server's "
-                f"max_message_bytes of {self._limit}"
+                f"max_message_bytes of {self._host.limit}"
             )
 
-    def _on_done(self, job: Job, outcome: str, seconds: float, replies: list[bytes]) -> None:
-        if outcome == "expired":
-            self._io.metrics.discarded["expired"].inc()
+    def _on_done(self, job: Job, ending: Ending) -> None:
+        self._active_at = now = monotonic()
+        if job.stream:
+            job.stream.finish()
+        if ending.refusal:
+            self.policy.did_not_fit(job, ending.refusal, now)
         else:
-            self._count(job.name, outcome, seconds)
-        self._responder.answer(job, replies)
-        self._policy.finished(job, time.monotonic())
+            self._meter.ran(job.name, ending.outcome, ending.seconds)
+            if job.is_cast and ending.outcome in ("error", "retry"):
+                retry_after = ending.retry_after if ending.outcome == "retry" else None
+                self.policy.cast_raised(job, ending.why, retry_after, now)
+            else:
+                self._responder.answer(job, ending.replies)
+                self.policy.finished(job, now)
         self._report_progress()
 
+    def _on_call_from_method(
+        self, job: Job, io: object, control_key: str, blocking: bool
+    ) -> str | None:
+        """See ``Request._call_begins``."""
+        if io is not self._io or control_key not in self._listeners:
+            return None
+        own_key = topology.server_key(self._id)
+        only_here = self.policy.own_call_begins(job, blocking, monotonic())
+        if only_here and own_key in self._control.bound:
+            self.pool._size = self._workers + MAX_BORROWED
+            return own_key
+        return ""
+
     def _on_copy_settled(self) -> None:
-        self._policy.copy_settled(time.monotonic())
+        self.policy.copy_settled(monotonic())
         self._report_progress()
 
     def _on_timer(self) -> None:
-        self._policy.shared_is_stopped = not self._shared.consuming
-        self._policy.tick(time.monotonic())
-        self._timer.set(self._policy.due)
+        self.policy.shared_is_stopped = not self._shared.consuming
+        self.policy.tick(monotonic())
+        self._timer.set(self.policy.due)
 
     # What the policy decides; see ``Effects``
 
@@ -218,42 +289,57 @@ class Service:
             self._responder.monitor(job, timeout)
 
     def start(self, job: Job) -> None:
+        if "_stream" in job.incoming.payload and job.incoming.stream_bytes:
+            count = self._meter.item_counter(job.name)
+            job.stream = StreamSender(self._io, job.incoming, self._id, job.ack, count)
         self.pool.submit(self._work, job)
 
     def _work(self, job: Job) -> None:
-        result: tuple[str, float, list[bytes]] = ("error", 0, [])
+        ending = Ending("error", why="the server failed")
         try:
-            result = job.run(self._topic, self._limit)
+            ending = self._context.copy().run(runner.run, self._host, job)
         finally:
-            self._io.soon(self._on_done, job, *result)
+            self._io.soon(self._on_done, job, ending)
+
+    def answer_ping(self, job: Job) -> None:
+        self._meter.ran(job.name, "ok", 0)
+        self._responder.answer(job, [] if job.is_cast else job.incoming.replies('"pong"'))
+
+    def interrupt(self, job: Job) -> None:
+        if job.stream:
+            job.stream.abort(ConnectionLost("its reader has left"))
 
     def replace_delivery(self, held: Job, again: Job) -> None:
         held.source, held.consumer, held.delivery = again.source, again.consumer, again.delivery
 
     def discard(self, job: Job, reason: str) -> None:
         if reason != "refused":
-            self._io.metrics.discarded[reason].inc()
+            self._meter.discarded(reason)
         elif job.misrouted:  # the servers that it was meant for have their own copies
             _log.warning("dropped a fanout cast, as %s", job.refusal)
-            self._io.metrics.discarded["malformed"].inc()
+            self._meter.discarded("malformed")
         else:
             _log.error("%s: dropped a fanout cast: %r", self._topic, job.refusal)
-            self._count_refusal(job)
-        job.consumer.ack(job.delivery)
+            self._meter.refused(job.name, job.refusal)
+        self._responder.answer(job, [])
 
     def refuse(self, job: Job, error: Error) -> None:
         if job.misrouted:
             _log.error("refused a call, as %s", error)
-        self._count_refusal(job)
+        self._meter.refused(job.name, error)
         self._responder.refuse(job, error)
 
     def fail(self, job: Job, error: Error) -> None:
-        self._responder.answer(job, job.incoming.replies(failure=wire.verdict(error)))
+        replies = [] if job.is_cast else job.incoming.replies(failure=failures.verdict(error))
+        self._responder.answer(job, replies)
 
-    def park(self, job: Job, why: str) -> None:
+    def park(self, job: Job, why: str, has_run: bool) -> None:
         if job.refusal and not job.misrouted:
-            self._count_refusal(job)
-        self._republisher.park(job, why)
+            self._meter.refused(job.name, job.refusal)
+        self._republisher.park(job, why, has_run)
+
+    def delay(self, job: Job, seconds: float) -> None:
+        self._republisher.delay(job, seconds)
 
     def send_back(self, job: Job) -> None:
         job.stop_heartbeat()
@@ -261,20 +347,3 @@ class Service:
 
     def consume_shared(self, wanted: bool) -> None:
         self._shared.want(wanted)
-
-    # Metrics
-
-    def _count_refusal(self, job: Job) -> None:
-        unknown = isinstance(job.refusal, (NoSuchMethod, UnsupportedVersion))
-        self._count(job.name or UNKNOWN, "unknown_method" if unknown else "bad_request", 0)
-
-    def _count(self, method: str, outcome: str, seconds: float) -> None:
-        observe = self._histograms.get((method, outcome))
-        if observe is None:
-            histogram = self._io.metrics.server_calls.labels(self._topic, method, outcome)
-            observe = self._histograms[method, outcome] = histogram.observe
-        observe(seconds)
-
-    def _longest(self) -> float:
-        starts = self._policy.running.copy().values()
-        return time.monotonic() - min(starts) if starts else 0

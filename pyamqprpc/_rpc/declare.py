@@ -1,12 +1,40 @@
-"""Making a server's queue, in a way that both the broker and oslo.messaging's servers accept."""
+"""Finding and declaring queues, in ways that the broker and oslo.messaging's servers accept."""
+
+from typing import Any
 
 from pyamqprpc import _threads
 from pyamqprpc._amqp import rabbitmq
 from pyamqprpc._amqp.connection import Connection
 from pyamqprpc._amqp.dial import declare_on_own_connection
-from pyamqprpc._amqp.entities import PRECONDITION_FAILED, Exchange, Queue, Refused
+from pyamqprpc._amqp.entities import (
+    NOT_FOUND,
+    NOTICES,
+    PRECONDITION_FAILED,
+    Exchange,
+    Queue,
+    Refused,
+)
 from pyamqprpc._amqp.io_thread import IOThread
 from pyamqprpc._amqp.tasks import Promise
+
+FIND_WITHIN = 3.0
+
+
+async def find_promptly(connection: Connection, name: str) -> Any:
+    """Like ``Connection.find``. If the queue's node is down, RabbitMQ 4.0 is long in answering."""
+    with await connection.wait_for_channel() as channel:
+        answer = channel.declare_queue(Queue(name), passive=True)
+        answered: Promise[None] = Promise()
+        answer.waiters.append(lambda: answered.resolve(None))
+        await connection.clock.wait(answered, FIND_WITHIN)
+        if not answer.done:  # a round trip shows that it is not just the link that is slow
+            await connection.find(Exchange(NOTICES, "direct"))
+        try:
+            return await answer if answer.done else None
+        except Refused as refusal:
+            if refusal.code != NOT_FOUND:
+                raise
+            return None
 
 
 async def ensure_queue(
@@ -15,9 +43,7 @@ async def ensure_queue(
     """Use the queue as it is if it exists, and else declare it. The I/O thread runs this."""
     if await connection.find(queue):
         return
-    if not queue.exclusive and (
-        not queue.durable or await _oslo_would_fall_back(connection, queue, source)
-    ):
+    if not queue.durable or await _oslo_would_fall_back(connection, queue, source):
         transient = queue._replace(durable=False)
         if not await _transient_is_forbidden(io, connection, transient):
             queue = transient

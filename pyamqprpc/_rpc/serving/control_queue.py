@@ -1,0 +1,101 @@
+"""The queue on which a bus's servers hear what must not wait behind their requests."""
+
+import uuid
+from collections.abc import Callable
+from typing import ClassVar
+
+from pyamqprpc import _logs
+from pyamqprpc._amqp.channel import Channel, Delivery
+from pyamqprpc._amqp.connection import Connection
+from pyamqprpc._amqp.entities import NOTICES, Queue
+from pyamqprpc._amqp.io_thread import IOThread
+from pyamqprpc._amqp.supervisor import Supervisor
+from pyamqprpc._errors import ConfigError
+
+_log = _logs.get(__name__)
+
+Listener = Callable[[Delivery], None]
+
+
+class ControlQueue:
+    """Receives notices, and the calls that are for one server in particular.
+
+    It has no prefetch and no acks, so it neither fills up nor drains with a server. All the servers
+    of a bus share it, and it goes with the last. Only the I/O thread uses it.
+    """
+
+    _by_bus: ClassVar[dict[IOThread, "ControlQueue"]] = {}
+
+    @classmethod
+    def of(cls, io: IOThread, topic: str) -> "ControlQueue":
+        if io not in cls._by_bus:
+            cls._by_bus[io] = cls(io, topic)
+        return cls._by_bus[io]
+
+    def __init__(self, io: IOThread, topic: str) -> None:
+        self.supervisor = Supervisor(io, "the control queue", self._maintain, self._on_refusal)
+        self.bound: set[str] = set()  # the keys that reach it now
+        self._io = io
+        self._topic = topic  # it is named after one, since users are given rights to such names
+        self._listeners: dict[str, list[Listener]] = {}
+        self._on_ready: list[Callable[[], None]] = []
+        self._channel: Channel | None = None
+        self._has_warned = False
+
+    def listen(self, listeners: dict[str, Listener], on_ready: Callable[[], None]) -> None:
+        """Bind these keys. ``on_ready`` is called once they are bound, or that has been refused."""
+        for key, listener in listeners.items():
+            self._listeners.setdefault(key, []).append(listener)
+        self._on_ready.append(on_ready)
+        self.supervisor.start()
+        if self._channel:
+            self._channel.wake()
+
+    def forget(self, listeners: dict[str, Listener]) -> None:
+        for key, listener in listeners.items():
+            self._listeners[key].remove(listener)
+            if not self._listeners[key]:
+                del self._listeners[key]
+        if not self._listeners:
+            self.supervisor.stop()
+            del self._by_bus[self._io]
+        elif self._channel:
+            self._channel.wake()
+
+    async def _maintain(self, connection: Connection) -> None:
+        # A half-open connection keeps its queue's name locked, so each gets a new one.
+        name = f"{self._topic}_control_{uuid.uuid4().hex}"
+        with connection.channel() as channel:
+            try:
+                self._channel = channel
+                channel.declare_queue(Queue(name, exclusive=True, auto_delete=True))
+                await channel.consume(name, self._on_delivery, auto_ack=True)[1]
+                while True:
+                    await self._update_bindings(channel, name)
+                    self.supervisor.up()
+                    self._report_ready()
+                    await channel.wait()
+            finally:
+                self._channel, self.bound = None, set()
+
+    async def _update_bindings(self, channel: Channel, queue: str) -> None:
+        while (wanted := set(self._listeners)) != self.bound:
+            for key in self.bound - wanted:
+                await channel.unbind(queue, NOTICES, key)
+            if added := wanted - self.bound:
+                await channel.bind(queue, NOTICES, *added)
+            self.bound = wanted
+
+    def _report_ready(self) -> None:
+        while self._on_ready:
+            self._on_ready.pop()()
+
+    def _on_refusal(self, error: ConfigError) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            _log.warning("%s; streams, cancels, gather and overload control need it", error)
+        self._report_ready()
+
+    def _on_delivery(self, delivery: Delivery) -> None:
+        for listener in self._listeners.get(delivery.key.decode(errors="replace"), ()):
+            listener(delivery)

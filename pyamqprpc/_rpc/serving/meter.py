@@ -1,0 +1,65 @@
+"""One server's share of the metrics."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from pyamqprpc._clock import monotonic
+from pyamqprpc._errors import Error, NoSuchMethod, Overloaded, UnsupportedVersion
+from pyamqprpc._metrics import Metrics
+
+UNKNOWN = "_unknown"  # the label for a method that the server does not have
+
+
+class ServerMeter:
+    """Only the I/O thread uses it, though a scrape reads ``running``."""
+
+    def __init__(
+        self,
+        metrics: Metrics,
+        topic: str,
+        methods: Iterable[str],
+        workers: int,
+        running: dict[Any, float],
+    ) -> None:
+        self._metrics = metrics
+        self._topic = topic
+        self._running = running
+        self._histograms: dict[tuple[str, str], Callable[[float], None]] = {}
+        metrics.workers.add(self, lambda: workers, topic)
+        metrics.busy.add(self, lambda: min(len(running), workers), topic)
+        metrics.longest.add(self, self._longest, topic)
+        for method in methods:  # `increase` misses a series that is born at 1
+            for outcome in ("ok", "error", "bad_request"):
+                metrics.server_calls.labels(topic, method, outcome)
+        for outcome in ("unknown_method", "bad_request"):
+            metrics.server_calls.labels(topic, UNKNOWN, outcome)
+
+    def ran(self, method: str, outcome: str, seconds: float) -> None:
+        if outcome == "expired":
+            self.discarded(outcome)
+            return
+        observe = self._histograms.get((method, outcome))
+        if observe is None:
+            histogram = self._metrics.server_calls.labels(self._topic, method, outcome)
+            observe = self._histograms[method, outcome] = histogram.observe
+        observe(seconds)
+
+    def refused(self, method: str, error: Error | None) -> None:
+        if isinstance(error, (NoSuchMethod, UnsupportedVersion)):
+            outcome = "unknown_method"
+        else:
+            outcome = "overloaded" if isinstance(error, Overloaded) else "bad_request"
+        self.ran(method or UNKNOWN, outcome, 0)
+
+    def discarded(self, reason: str) -> None:
+        self._metrics.discarded[reason].inc()
+
+    def item_counter(self, method: str) -> Callable[[int], None]:
+        return self._metrics.stream_items.labels(self._topic, method).inc
+
+    def close(self) -> None:
+        self._metrics.forget(self)
+
+    def _longest(self) -> float:
+        starts = self._running.copy().values()
+        return monotonic() - min(starts) if starts else 0

@@ -1,0 +1,78 @@
+"""How long a call has waited, and whether it can still finish in time. No I/O, threads or clock.
+
+An overloaded server that takes calls in order gets each just before it expires, and so finishes
+none in time. Two things prevent that. Callers let the broker expire a call at 90% of its timeout,
+which leaves enough for a short method. For longer ones, ``Shedder`` refuses what would be too late.
+"""
+
+from collections import OrderedDict, deque
+
+MAX_CALLERS = 10_000
+RECENT_RUNS = 16
+WAITED = 1 / 16  # a call that has used this share of its timeout has waited in a queue
+REPLY_TIME = 0.02  # the share of a timeout that is allowed for the reply's way back
+
+
+class CallerClocks:
+    """Dates calls by their callers' monotonic clocks, whose readings come as notices.
+
+    A notice takes some time to arrive, so a wait is never overestimated. Wall clocks play no part.
+    """
+
+    def __init__(self) -> None:
+        self._readings: OrderedDict[str, tuple[float, float]] = OrderedDict()  # and when heard
+
+    def note(self, bus: str, reading: float, now: float) -> None:
+        self._readings[bus] = (reading, now)
+        self._readings.move_to_end(bus)
+        if len(self._readings) > MAX_CALLERS:
+            self._readings.popitem(last=False)
+
+    def waited(self, bus: str, sent_at: float, timeout: float, now: float) -> float:
+        """At least how long ago the call was sent."""
+        if bus not in self._readings:
+            return 0
+        reading, heard_at = self._readings[bus]
+        if sent_at > reading and now - heard_at > timeout / 2:
+            return 0  # the caller's clock may have stood still since, as on a suspended host
+        return max(0, (reading - sent_at) + (now - heard_at))
+
+
+class Shedder:
+    """Once a call that waited has finished too late, refuses others that would.
+
+    A call that has not waited is never refused, so what is known of a method stays current.
+    """
+
+    def __init__(self) -> None:
+        self._runs: dict[str, deque[float]] = {}  # recent durations, by method
+        self._until = 0.0  # while it is refusing
+
+    def finished(
+        self, method: str, timeout: float, deadline: float, began: float, now: float
+    ) -> None:
+        has_waited = _has_waited(timeout, deadline, began)
+        if has_waited or now < self._until:
+            self._runs.setdefault(method, deque(maxlen=RECENT_RUNS)).append(now - began)
+            if has_waited and now > deadline - REPLY_TIME * timeout:
+                self._go_on_refusing(now - began, now)
+
+    def refuses(self, method: str, timeout: float, deadline: float, now: float) -> bool:
+        if (
+            now >= self._until
+            or method not in self._runs
+            or not _has_waited(timeout, deadline, now)
+        ):
+            return False
+        longest = max(self._runs[method])
+        if deadline - now >= 1.05 * longest + 2 * REPLY_TIME * timeout:
+            return False
+        self._go_on_refusing(longest, now)
+        return True
+
+    def _go_on_refusing(self, duration: float, now: float) -> None:
+        self._until = max(self._until, now + max(1, 2 * duration))
+
+
+def _has_waited(timeout: float, deadline: float, now: float) -> bool:
+    return deadline - now < (1 - WAITED) * timeout
