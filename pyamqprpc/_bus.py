@@ -1,15 +1,19 @@
 """The bus, from which servers, clients, publishers and watches are made."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from . import _checks, _metrics, _settings
 from ._errors import ConfigError
 from ._lifecycle import Lifecycle
+from ._push.codec import Codec
 from ._push.events import MAX_TYPE_BYTES, Route
+from ._push.publishing.endpoint import SourceEndpoint
 from ._push.publishing.publisher import Publisher
-from ._push.resource import Change, Fetch, ListIds
-from ._push.source import RemoteSource, SourceEndpoint
+from ._push.resource import Change, Data, Fetch, ListIds
+from ._push.source import Source
+from ._push.watching.reader import Reader
+from ._push.watching.remote import RemoteSource
 from ._push.watching.watch import Watch
 from ._rpc.calling.client import Client
 from ._rpc.calling.options import ClientOptions
@@ -18,8 +22,6 @@ from ._rpc.serving.server import Server
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-FETCH_WORKERS = 8  # few, so that a fleet that resyncs waits in the broker, not in the database
 
 
 class Bus:
@@ -98,43 +100,62 @@ class Bus:
         return Client(self._lifecycle.caller, self._settings, topic, dict(options))
 
     def publisher(
-        self, type: str, *, fetch: Fetch | None = None, list_ids: ListIds | None = None
+        self,
+        type: str,
+        *,
+        fetch: Fetch | None = None,
+        list_ids: ListIds | None = None,
+        model: Any = None,
+        id_type: Callable[[str], object] = str,
+        workers: int = 8,
     ) -> Publisher:
         """A publisher of one type of resource.
 
         :param fetch: Answers watchers. Given ids, it returns the :class:`Resource` of each that
             exists, read from committed state.
-        :param list_ids: Returns every id, for watches with ``everything=True``.
+        :param list_ids: Called with one label, such as ``host="h1"``, it returns the ids that have
+            it, and must raise if it does not know the label. With none, it returns every id.
+        :param model: The class of each resource's ``data``, converted as for an :class:`Api`.
+        :param id_type: The type in which ``fetch`` gets its ids, such as ``int`` or ``UUID``.
+        :param workers: How many fetches may run at once. With few, a fleet that resyncs waits in
+            the broker, not in the database.
         """
         _checks.functions(fetch=fetch, list_ids=list_ids)
-        if list_ids and not fetch:
+        _checks.whole("workers", workers, 1, 10_000)
+        if not callable(id_type):
+            raise ConfigError(f"id_type must be a type such as int or UUID, not {id_type!r:.80}")
+        if list_ids is not None and fetch is None:
             raise ConfigError("a publisher with list_ids= needs fetch= too")
         route, lifecycle = self._route(type), self._lifecycle
+        codec = Codec(type, model)
         with lifecycle.adding():
             part = lifecycle.add(
-                Publisher(lambda: lifecycle.caller().io, route, lifecycle.close_part)
+                Publisher(lambda: lifecycle.caller().io, route, codec, lifecycle.close_part)
             )
         with lifecycle.starting(part):
             part._start()
-            if fetch:
-                endpoint = SourceEndpoint(fetch, list_ids, self._settings.max_message_bytes)
-                part._server = self.serve(route.fetch_topic, endpoint, workers=FETCH_WORKERS)
+            if fetch is not None:
+                source = Source(codec, fetch, list_ids, id_type)
+                endpoint = SourceEndpoint(source, self._settings.max_message_bytes)
+                part._server = self.serve(route.fetch_topic, endpoint, workers=workers)
         return part
 
     def watch(
         self,
         type: str,
         *,
-        fetch: Fetch | None = None,
+        fetch: Fetch[Data] | None = None,
         list_ids: ListIds | None = None,
-        on_change: Callable[[Change], object] | None = None,
+        model: type[Data] | None = None,
+        on_change: Callable[[Change[Data]], object] | None = None,
         everything: bool = False,
         audit: float | None = 900,
-    ) -> Watch:
+    ) -> Watch[Data]:
         """A cache of one type of resource.
 
         :param fetch: Reads the source directly; by default the type's publishers are asked.
-        :param list_ids: The same for listing the ids, which only ``everything`` needs.
+        :param list_ids: The same for listing ids, which labels and ``everything`` need.
+        :param model: The class of each resource's ``data``, converted as for an :class:`Api`.
         :param on_change: Called with each :class:`Change`, one at a time, on a thread of its own.
         :param everything: Follow the whole type, with no need to subscribe.
         :param audit: Seconds between checks against the source, or ``None`` for no checks.
@@ -143,31 +164,36 @@ class Bus:
         _checks.choice("everything", everything, (False, True))
         if audit is not None:
             _checks.seconds("audit", audit)
-        if everything and fetch and not list_ids:
-            raise ConfigError("a watch with everything=True and fetch= needs list_ids= too")
         route = self._route(type)
         timeout = 4 * self._settings.timings.fetch_timeout
         client = self.client(route.fetch_topic, idempotent=True, timeout=timeout)
-        remote = RemoteSource(client, self._settings.max_message_bytes)
+        remote = RemoteSource(client, type, self._settings.max_message_bytes)
+        reader = Reader(Source(Codec(type, model), fetch, list_ids), remote)
+        if everything and not reader.can_list:
+            raise ConfigError("a watch with everything=True and fetch= needs list_ids= too")
         lifecycle = self._lifecycle
         with lifecycle.adding():
-            options = (fetch, list_ids, on_change, everything, audit)
+            options = (on_change, everything, audit)
             part = lifecycle.add(
-                Watch(lifecycle.event_queue, route, remote, *options, lifecycle.close_part)
+                Watch(lifecycle.event_queue, route, reader, *options, lifecycle.close_part)
             )
         with lifecycle.starting(part):
             part._start()
         return part
 
     def wait(self) -> None:
-        """Block until the bus is closed or, in the main thread, until SIGINT or SIGTERM."""
+        """Block until the bus is closed or, in the main thread, until SIGINT or SIGTERM.
+
+        It raises :class:`Closed` if the I/O thread has died.
+        """
         self._lifecycle.wait()
 
-    def close(self, timeout: float = 30) -> None:
+    def close(self, timeout: float | None = 30) -> None:
         """Drain the servers, flush the publishers, end every pending call and disconnect.
 
-        It returns within the timeout, and may be repeated. Called from an RPC method, it starts
-        all that and returns. In a signal handler it may do the same, after waiting for a second.
+        It returns within the timeout, if that is not ``None``, and may be repeated. Called from an
+        RPC method, it starts all that and returns. In a signal handler it may do the same, after
+        waiting for a second.
         """
         self._lifecycle.close(timeout, clean=True)
 

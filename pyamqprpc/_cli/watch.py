@@ -4,8 +4,10 @@ import argparse
 import dataclasses
 import os
 import signal
+from typing import Any
 
 from pyamqprpc._bus import Bus
+from pyamqprpc._errors import ConfigError
 from pyamqprpc._push.resource import Change
 
 from .common import CLOSE_TIMEOUT, AddCommand, print_json, until_signal
@@ -14,24 +16,46 @@ from .common import CLOSE_TIMEOUT, AddCommand, print_json, until_signal
 def add_commands(command: AddCommand) -> None:
     watch = command("watch", _watch, "print a line for each change, until SIGINT or SIGTERM")
     watch("type", metavar="TYPE")
-    watch("words", metavar="ID", nargs="*", default=[], help="with none, the whole type")
+    watch("words", metavar="ID", nargs="*", default=[], help="with no id or label, the whole type")
+    watch(
+        "--label",
+        metavar="NAME=VALUE",
+        action="append",
+        default=[],
+        help="follow all that has this label; may be repeated",
+    )
     watch("--routing", choices=["direct", "topic"], default="direct", help="as the publishers'")
 
 
 def _watch(args: argparse.Namespace) -> None:
+    labels = [_label(word) for word in args.label]
     failures: list[OSError] = []
 
     def on_change(change: Change) -> None:
         try:
-            print_json(dataclasses.asdict(change))
+            print_json(dataclasses.asdict(change, dict_factory=_without_empty_labels))
         except OSError as error:
             failures.append(error)
             if len(failures) == 1:
                 os.kill(os.getpid(), signal.SIGTERM)
 
     def start(bus: Bus) -> None:
-        bus.watch(args.type, on_change=on_change, everything=not args.words).subscribe(*args.words)
+        watch = bus.watch(args.type, on_change=on_change, everything=not (args.words or labels))
+        watch.subscribe(*args.words)
+        for label in labels:
+            watch.subscribe(**label)
 
     until_signal(args, start, CLOSE_TIMEOUT, routing=args.routing)
     if failures:
         raise failures[0]
+
+
+def _label(word: str) -> dict[str, str]:
+    name, equals, value = word.partition("=")
+    if not (name.strip() and equals):
+        raise ConfigError(f"--label takes NAME=VALUE, such as host=h1, not {word!r:.80}")
+    return {name.strip(): value.strip()}
+
+
+def _without_empty_labels(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: value for name, value in fields if value or name != "labels"}

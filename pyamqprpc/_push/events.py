@@ -1,5 +1,7 @@
 """The format of events, and where they travel. No I/O, threads or clock."""
 
+import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from json.encoder import encode_basestring_ascii as quote
 from typing import NamedTuple
@@ -10,9 +12,12 @@ from pyamqprpc._amqp.entities import Exchange, notice_key
 from pyamqprpc._amqp.message import Headers
 from pyamqprpc._errors import EncodeError
 
-from .resource import DATA_DEPTH, EVERYTHING, Selector, Target, Value, as_id
+from .labels import ANY_LABEL, EVERYTHING, Labels, Selector, Target, by_name, flatten, unflatten
+from .resource import DATA_DEPTH, Value, as_id
 
 MAX_TYPE_BYTES = 100
+MAX_KEY_BYTES = 255
+LABEL_PREFIX = "pyamqprpc:label:"  # sets a label's key apart from the ids, under direct routing
 PROBE = b'{"kind":"probe"}'  # only asks the broker whether anybody watches the whole type
 
 _ESCAPES = str.maketrans({"%": "%25", ".": "%2E", "*": "%2A", "#": "%23"})
@@ -22,32 +27,46 @@ class Event(NamedTuple):
     type: str
     id: str
     value: Value | None  # None unless it is an update
+    labels: Labels | None  # None for a `changed` that does not say
     time: float | None
 
 
-def encode(type: str, id: str, kind: str, time: float, value: Value | None = None) -> bytes:
+def encode(
+    type: str, id: str, kind: str, time: float, value: Value | None, labels: Labels | None
+) -> bytes:
     state = f',"revision":{value.revision},"data":{value.text}' if value else ""
+    if labels or (labels is not None and kind == "changed"):
+        state += f',"labels":{encode_labels(labels)}'
     subject = f'"type":{quote(type)},"id":{quote(id)}'
     return f'{{{subject},"kind":"{kind}","time":{time:.6f}{state}}}'.encode()
 
 
+def encode_labels(labels: Labels) -> str:
+    named = unflatten(labels).items() if labels else ()
+    return "{" + ",".join([f"{quote(n)}:[{','.join(map(quote, v))}]" for n, v in named]) + "}"
+
+
 def decode(body: bytes) -> Event:
-    """Raises ``ValueError``. Any event but a complete update counts as ``changed``."""
+    """Raises ``ValueError``. Any event but a complete update or a delete counts as ``changed``."""
     event = _json.loads(body.decode())
     if type(event) is not dict or type(event.get("type")) is not str:
         raise ValueError("it is not a JSON object with a type")
-    value, time = None, event.get("time")
     try:
         id = as_id(event.get("id"))
     except EncodeError as error:
         raise ValueError(error) from None
-    if event.get("kind") == "update" and type(event.get("revision")) is int and "data" in event:
-        try:  # noqa: SIM105 (this is the hot path)
-            value = Value(event["revision"], _json.dumps(event["data"], "", DATA_DEPTH))
-        except EncodeError:
-            pass
+    kind, time, value = event.get("kind"), event.get("time"), None
+    labels: Labels | None = () if kind == "delete" else None
+    try:
+        if "labels" in event:
+            labels = flatten(by_name(event["labels"]))
+        if kind == "update" and type(event.get("revision")) is int and "data" in event:
+            text, labels = _json.dumps(event["data"], "", DATA_DEPTH), labels or ()
+            value = Value(event["revision"], text, labels)
+    except EncodeError:
+        pass
     plausible = isinstance(time, (int, float)) and 0 < time < 1e12
-    return Event(event["type"], id, value, time if plausible else None)
+    return Event(event["type"], id, value, labels, time if plausible else None)
 
 
 @dataclass(frozen=True)
@@ -94,10 +113,23 @@ class Route:
         return notice_key("rebind", self.exchange.name)
 
     def key(self, target: Target) -> str:
-        id = "" if isinstance(target, Selector) else target
-        if self.routing == "direct":
-            return id
-        return f"{self.bus_exchange}.{self.type}.{id.translate(_ESCAPES) or '*'}"
+        if isinstance(target, Selector):
+            if target != EVERYTHING:
+                return self._label_key(target.label)
+            return "" if self.routing == "direct" else f"{self.bus_exchange}.{self.type}.*"
+        if self.routing == "topic":
+            return f"{self.bus_exchange}.{self.type}.{target.translate(_ESCAPES)}"
+        return f"{LABEL_PREFIX}={target}" if target.startswith(LABEL_PREFIX) else target
+
+    def binding_keys(self, targets: Iterable[Target]) -> list[str]:
+        """A listing may give an id that no key can hold. No event can have that id either."""
+        return [key for key in map(self.key, targets) if _fits(key)]
+
+    def label_keys(self, labels: Labels | None) -> list[bytes]:
+        """The keys of an event's further copies: one for each label, or for any if not given."""
+        if labels is None:
+            labels = (ANY_LABEL.label,)
+        return [self._label_key(label).encode() for label in labels]
 
     def checked_id(self, value: object) -> str:
         id = as_id(value)
@@ -105,9 +137,26 @@ class Route:
             size = len(self.key(id).encode())
         except UnicodeError:
             raise EncodeError(f"{self.type}: the id {id!r:.80} is not valid Unicode") from None
-        if size > 255:
+        if size > MAX_KEY_BYTES:
             raise EncodeError(
                 f"{self.type}: the id {id!r:.40}... is too long: its routing key would have "
-                f"{size} bytes, and the limit is 255"
+                f"{size} bytes, and the limit is {MAX_KEY_BYTES}"
             )
         return id
+
+    def _label_key(self, label: str) -> str:
+        """A digest stands in for a label that no key can hold."""
+        if self.routing == "direct":
+            prefix, text = LABEL_PREFIX, label
+        else:
+            prefix, text = f"{self.bus_exchange}.{self.type}.%label.", label.translate(_ESCAPES)
+        if _fits(key := prefix + text):
+            return key
+        return prefix + hashlib.sha256(label.encode(errors="surrogatepass")).hexdigest()[:40]
+
+
+def _fits(key: str) -> bool:
+    try:
+        return len(key.encode()) <= MAX_KEY_BYTES
+    except UnicodeError:
+        return False

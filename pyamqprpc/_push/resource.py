@@ -2,12 +2,21 @@
 
 import json
 import uuid
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from pyamqprpc import _json
 from pyamqprpc._errors import EncodeError
+
+from .labels import GivenLabels, Labels, by_name
+
+if TYPE_CHECKING:  # with a default, a bare `Resource` is a complete annotation
+    import typing_extensions
+
+    Data = typing_extensions.TypeVar("Data", default=Any)
+else:
+    Data = TypeVar("Data")
 
 Id = str | int | uuid.UUID
 
@@ -24,39 +33,48 @@ def as_id(value: object) -> str:
     return str.__str__(value)
 
 
-@dataclass(frozen=True, slots=True, init=False)
-class Resource:
+@dataclass(frozen=True, init=False)
+class Resource(Generic[Data]):
     """One state of one object.
 
     ``revision`` is an int that rises with each change of this id and never restarts, not even
-    after a delete. ``data`` is any JSON value. A UUID or an int as ``id`` becomes its ``str``.
+    after a delete. ``data`` is any JSON value, or an instance of the type's ``model``. A UUID or an
+    int as ``id`` becomes its ``str``.
+
+    ``labels`` are what watches can follow it by. A label's value is text, an int or a UUID, or a
+    list of them, and ``None`` is no label. The attribute maps each name to a tuple of text.
     """
 
     id: str
     revision: int
-    data: Any
+    data: Data
+    labels: Mapping[str, tuple[str, ...]] = field(hash=False)
 
-    def __init__(self, id: Id, revision: int, data: Any) -> None:
-        object.__setattr__(self, "id", as_id(id))
+    def __init__(
+        self, id: Id, revision: int, data: Data, labels: GivenLabels | None = None
+    ) -> None:
+        id = as_id(id)
         if not isinstance(revision, int) or isinstance(revision, bool):
-            raise EncodeError(
-                f"the revision of {self.id!r:.80} must be an int, not {revision!r:.80}"
-            )
-        object.__setattr__(self, "revision", int(revision))
-        object.__setattr__(self, "data", data)
+            raise EncodeError(f"the revision of {id!r:.80} must be an int, not {revision!r:.80}")
+        labels = {} if labels is None else by_name(labels)
+        self.__dict__.update(id=id, revision=int(revision), data=data, labels=labels)
 
 
-@dataclass(frozen=True, slots=True)
-class Change:
-    """What ``on_change`` is told. ``old`` is ``None`` for a first value, ``new`` for a delete."""
+@dataclass(frozen=True)
+class Change(Generic[Data]):
+    """What ``on_change`` is told.
+
+    ``old`` is ``None`` for a first value. ``new`` is ``None`` for a resource that was deleted, or
+    that no longer has a label which the watch follows.
+    """
 
     id: str
-    old: Resource | None
-    new: Resource | None
+    old: Resource[Data] | None
+    new: Resource[Data] | None
 
 
-Fetch = Callable[[list[str]], Iterable[Resource]]
-ListIds = Callable[[], Iterable[Id]]
+Fetch = Callable[[list[Any]], Iterable[Resource[Data]]]
+ListIds = Callable[..., Iterable[Id]]
 
 
 class Value(NamedTuple):
@@ -64,32 +82,13 @@ class Value(NamedTuple):
 
     revision: int
     text: str
-
-
-class Selector(NamedTuple):
-    """A set of resources that a watch follows without knowing their ids."""
-
-    label: str
-
-
-EVERYTHING = Selector("")
-
-Target = str | Selector  # what can be subscribed to, bound and fetched: an id or a selector
-
-
-def to_value(resource: Resource) -> Value:
-    what = f"the data of {resource.id!r:.80}"
-    return Value(resource.revision, _json.dumps(resource.data, what, DATA_DEPTH))
-
-
-def to_resource(id: str, value: Value | None) -> Resource | None:
-    return value and Resource(id, value.revision, _json.loads(value.text))
+    labels: Labels = ()
 
 
 def same(a: Value | None, b: Value | None) -> bool:
-    """Whether two values are equal, whatever the order of the keys in their data."""
+    """Whether two values are equal, whatever the order of their labels and their data's keys."""
     if a == b:
         return True
-    if a is None or b is None or a.revision != b.revision:
+    if a is None or b is None or a.revision != b.revision or set(a.labels) != set(b.labels):
         return False
     return len({json.dumps(json.loads(value.text), sort_keys=True) for value in (a, b)}) == 1

@@ -10,16 +10,17 @@ from tests.kit import metric, wait_until
 
 
 class Source:
-    """Stands for a database. `asked` has the ids of each fetch."""
+    """Stands for a database. `asked` has the ids of each fetch, and `listings` the labels."""
 
     def __init__(self):
         self.rows = {}
         self.asked = []
+        self.listings = []
         self.before_fetch = lambda ids: None
         self._revisions = itertools.count(1)
 
-    def put(self, id, data=None):
-        resource = Resource(id, next(self._revisions), data)
+    def put(self, id, data=None, **labels):
+        resource = Resource(id, next(self._revisions), data, labels)
         self.rows[resource.id] = resource
         return resource
 
@@ -28,8 +29,16 @@ class Source:
         self.before_fetch(ids)
         return [row for id in ids if (row := self.rows.get(id))]
 
-    def list_ids(self):
-        return list(self.rows)
+    def list_ids(self, **label):
+        self.listings.append(label)
+        return list(self.having(**label))
+
+    def having(self, **labels):
+        return {
+            id: row
+            for id, row in self.rows.copy().items()
+            if all(value in row.labels.get(name, ()) for name, value in labels.items())
+        }
 
     @property
     def functions(self):
@@ -74,7 +83,7 @@ class Scene:
     def publisher(self):
         return self.connect().publisher("groups", **self.source.functions)
 
-    def watch(self, ids="abcd", *, served=True, **options):
+    def watch(self, ids="abcd", *, served=True, labels=(), **options):
         """A watch that is past its second fetch. Unless `served`, it reads the source itself."""
         if served:
             assert self.publisher.flush()
@@ -82,15 +91,18 @@ class Scene:
             options = self.source.functions | options
         watch = self.agent.watch("groups", **{"on_change": self.changes.append} | options)
         watch.subscribe(*ids)
+        for label in labels:
+            watch.subscribe(**label)
         settle(watch)
         if "on_change" not in options:
-            wait_until(lambda: len(self.changes) == len(watch.snapshot()))
+            assert watch.wait_handled()
+            assert len(self.changes) == len(watch.snapshot())
             self.changes.clear()
         return watch
 
-    def update(self, id, data=None, publisher=None):
+    def update(self, id, data=None, publisher=None, **labels):
         """Commit and publish."""
-        resource = self.source.put(id, data)
+        resource = self.source.put(id, data, **labels)
         (publisher or self.publisher).update(resource)
         return resource
 
@@ -103,13 +115,13 @@ class Scene:
             Change("d", None, self.source.put("d", "missed")),
         ]
 
-    def expect(self, watch, changes):
-        """The watch reports these changes and no others, and then equals the source."""
+    def expect(self, watch, changes, **label):
+        """The watch reports these changes and no others, and then holds all that has the label."""
         __tracebackhide__ = True
         wait_until(lambda: len(self.changes) >= len(changes))
         settle(watch)
         assert sorted(self.changes, key=lambda change: change.id) == changes
-        assert watch.snapshot() == self.source.rows
+        assert watch.snapshot() == self.source.having(**label)
         self.changes.clear()
 
     def expect_push(self, watch, publisher=None):

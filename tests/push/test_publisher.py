@@ -31,7 +31,7 @@ def test_each_change_is_one_message_in_the_documented_format(routed, admin):
         {**subject, "kind": "update", "revision": 7, "data": {"x": None}},
         {**subject, "kind": "delete"},
         {**subject, "kind": "changed"},
-        {**subject, "kind": "changed"},
+        {**subject, "kind": "changed", "labels": {}},
     ]
 
 

@@ -1,9 +1,10 @@
 """A publisher's events, from ``update`` until the broker has confirmed them."""
 
-import logging
 import threading
 from collections import OrderedDict
+from collections.abc import Iterable
 
+from pyamqprpc import _logs
 from pyamqprpc._amqp.confirms import ConfirmedPublisher
 from pyamqprpc._amqp.connection import Connection
 from pyamqprpc._amqp.io_thread import IOThread
@@ -15,13 +16,16 @@ from pyamqprpc._push.events import Route
 from .last_will import RESYNC, LastWill
 from .probe import WholeTypeProbe
 
-_log = logging.getLogger(__name__)
+_log = _logs.get(__name__)
 
-EVENT_BYTES = 400  # what a waiting event costs besides its body
+EVENT_BYTES = 400  # what a waiting message costs besides its body
 
 
 class EventBuffer:
     """Sends each event until it is confirmed, or else a notice to resync in its place.
+
+    An event is one message for its id and one for each of its labels: on RabbitMQ 3.10, a message
+    with several keys is routed fifty times slower.
 
     Events are numbered, so a flush waits only for those before it. Only the I/O thread uses it.
     """
@@ -43,14 +47,13 @@ class EventBuffer:
         self._retry = Timer(io.clock, self._send_notice)
         self._published = io.metrics.published
 
-    def add(self, key: bytes, body: bytes) -> None:
+    def add(self, id_key: bytes, label_keys: Iterable[bytes], body: bytes) -> None:
         if self._bytes > self.io.timings.max_buffer_bytes:
             self._overflow()
         self._count += 1
-        event = _Event(self, self._count, key, body)
-        self._events[event] = None
-        self._bytes += len(body) + EVENT_BYTES
-        self._publisher.put(event)
+        self._put(_Event(self, self._count, id_key, body))
+        for key in label_keys:
+            self._put(_LabelCopy(self, self._count, key, body))
         self.last_will.renew_soon()
 
     def flush(self, done: threading.Event, armed: bool = True) -> None:
@@ -62,11 +65,9 @@ class EventBuffer:
         self._flushers.pop(done, None)
 
     def close(self, clean: bool) -> None:
-        if self._events:
-            _log.warning(
-                "%s: closed with %d events unconfirmed", self._route.type, len(self._events)
-            )
-            self._published["event", "unknown"].inc(len(self._events))
+        if count := sum(not isinstance(event, _LabelCopy) for event in self._events):
+            _log.warning("%s: closed with %d events unconfirmed", self._route.type, count)
+            self._published["event", "unknown"].inc(count)
         self._events.clear()
         self._publisher.close()
         self._probe.close()
@@ -78,6 +79,11 @@ class EventBuffer:
         else:
             self.last_will.supervisor.stop()
             self.closed.set()
+
+    def _put(self, event: "_Event") -> None:
+        self._events[event] = None
+        self._bytes += event.size
+        self._publisher.put(event)
 
     async def _prepare(self, connection: Connection) -> None:
         if await exchange.declare_for_publishing(self.io, connection, self._route):
@@ -110,8 +116,9 @@ class EventBuffer:
 
     def _remove(self, event: "_Event", outcome: str) -> None:
         del self._events[event]
-        self._bytes -= len(event.body) + EVENT_BYTES
-        self._published["event", outcome].inc()
+        self._bytes -= event.size
+        if not isinstance(event, _LabelCopy):
+            self._published["event", outcome].inc()
 
     def _give_up(self, event: "_Event", outcome: str) -> None:
         self._remove(event, outcome)
@@ -145,6 +152,8 @@ class EventBuffer:
 
 
 class _Event(Message):
+    """An event's message for its id. It is the one that also reaches watches of the whole type."""
+
     __slots__ = ("buffer", "number")
 
     def __init__(self, buffer: EventBuffer, number: int, key: bytes, body: bytes) -> None:
@@ -152,9 +161,24 @@ class _Event(Message):
         self.buffer = buffer
         self.number = number
 
+    @property
+    def size(self) -> int:
+        return len(self.body) + EVENT_BYTES
+
     def writing(self, now: float) -> bool:
         self.headers = self.buffer._probe.headers(now)
         return True
 
     def settled(self, outcome: PublishOutcome, reason: str) -> None:
         self.buffer._settled(self, outcome, reason)
+
+
+class _LabelCopy(_Event):
+    __slots__ = ()
+
+    @property
+    def size(self) -> int:
+        return EVENT_BYTES  # it shares its body
+
+    def writing(self, now: float) -> bool:
+        return True

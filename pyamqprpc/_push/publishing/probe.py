@@ -8,7 +8,7 @@ from pyamqprpc._amqp.message import Headers, Message, PublishOutcome
 from pyamqprpc._amqp.tasks import Timer
 from pyamqprpc._clock import monotonic
 from pyamqprpc._push.events import PROBE, Route
-from pyamqprpc._push.resource import EVERYTHING
+from pyamqprpc._push.labels import EVERYTHING
 
 BUSY = 8  # a probe is sent only after this many events
 

@@ -4,12 +4,14 @@ import threading
 import time
 from collections.abc import Callable
 
-from pyamqprpc import _checks
+from pyamqprpc import _checks, _forks
 from pyamqprpc._amqp.io_thread import IOThread
 from pyamqprpc._errors import Closed, EncodeError
 from pyamqprpc._push import events
+from pyamqprpc._push.codec import Codec
 from pyamqprpc._push.events import Route
-from pyamqprpc._push.resource import Id, Resource, Value, to_value
+from pyamqprpc._push.labels import GivenLabels, Labels, by_name, flatten
+from pyamqprpc._push.resource import Id, Resource, Value
 from pyamqprpc._rpc.serving.server import Server
 
 from .buffer import EventBuffer
@@ -31,10 +33,12 @@ class Publisher:
         self,
         io: Callable[[], IOThread],
         route: Route,
-        close: Callable[["Publisher", float, bool], None],
+        codec: Codec,
+        close: Callable[["Publisher", float | None, bool], None],
     ) -> None:
         self._io = io
         self._route = route
+        self._codec = codec
         self._close = close
         self._closed = False
         self._reset()
@@ -58,18 +62,24 @@ class Publisher:
         """Publish a new or changed resource. One too large for a message goes as ``changed``."""
         if not isinstance(resource, Resource):
             raise EncodeError(f"{self._route.type}: update needs a Resource, not {resource!r:.80}")
-        self._publish(resource.id, "update", to_value(resource))
+        value = self._codec.to_value(resource)
+        self._publish(resource.id, "update", value, value.labels)
 
     def delete(self, id: Id) -> None:
         """Say that a resource is gone. Watchers confirm it with the source."""
-        self._publish(id, "delete")
+        self._publish(id, "delete", None, ())
 
-    def changed(self, id: Id) -> None:
-        """Say that a resource has changed, and leave it to watchers to fetch it."""
-        self._publish(id, "changed")
+    def changed(self, id: Id, labels: GivenLabels | None = None) -> None:
+        """Say that a resource has changed, and leave it to watchers to fetch it.
+
+        With the resource's new ``labels``, it travels as an update does. Without them, every watch
+        that follows any label of this type gets it, and fetches the resource.
+        """
+        self._publish(id, "changed", None, None if labels is None else flatten(by_name(labels)))
 
     def flush(self, timeout: float = 60) -> bool:
         """Wait until the broker has confirmed all published so far, and return whether it has."""
+        _forks.check()
         timeout, done = _checks.seconds("timeout", timeout, zero=True), threading.Event()
         with self._lock:
             buffer = self._open()
@@ -79,26 +89,32 @@ class Publisher:
         finally:
             buffer.io.soon(buffer.abandon_flush, done)
 
-    def close(self, timeout: float = 30) -> None:
+    def close(self, timeout: float | None = 30) -> None:
         """Stop answering fetches, and flush. If that succeeds, watchers do not resync."""
         self._close(self, timeout, True)
 
-    def _publish(self, given_id: Id, kind: str, value: Value | None = None) -> None:
+    def _publish(self, given_id: Id, kind: str, value: Value | None, labels: Labels | None) -> None:
+        _forks.check()
         route = self._route
         id = route.checked_id(given_id)
-        body = events.encode(route.type, id, kind, time.time(), value)
+        body = events.encode(route.type, id, kind, time.time(), value, labels)
+        label_keys = () if labels == () else route.label_keys(labels)
         with self._lock:
             buffer = self._open()
-            if len(body) > buffer.io.settings.max_message_bytes:
-                body = events.encode(route.type, id, "changed", time.time())
-            buffer.io.enqueue(buffer.add, route.key(id).encode(), body)
+            limit = buffer.io.settings.max_message_bytes
+            if len(body) > limit:
+                body = events.encode(route.type, id, "changed", time.time(), None, labels)
+            if len(body) > limit:  # its keys still take it to the followers of its labels
+                body = events.encode(route.type, id, "changed", time.time(), None, None)
+            buffer.io.enqueue(buffer.add, route.key(id).encode(), label_keys, body)
         buffer.io.wake()
         buffer.io.pace()
 
     def _open(self) -> EventBuffer:
         """This process's buffer, which is made if need be. The caller holds the lock."""
         if self._closed:
-            raise Closed(f"the publisher of {self._route.type!r} is closed")
+            note = self._buffer.io.crash_note if self._buffer else ""
+            raise Closed(f"the publisher of {self._route.type!r} is closed{note}")
         if self._buffer is None:
             self._buffer = EventBuffer(self._io(), self._route)
             self._buffer.io.soon(self._buffer.last_will.supervisor.start)

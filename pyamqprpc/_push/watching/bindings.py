@@ -13,7 +13,7 @@ from pyamqprpc._amqp.tasks import Promise
 from pyamqprpc._errors import ConfigError
 from pyamqprpc._push import events, exchange
 from pyamqprpc._push.events import Route
-from pyamqprpc._push.resource import EVERYTHING, Target
+from pyamqprpc._push.labels import ANY_LABEL, EVERYTHING, Selector, Target
 
 from .schedule import CHUNK
 from .syncer import Syncer
@@ -124,7 +124,10 @@ class TypeBindings:
         route, busy = self._route, False
         for syncer in list(self._syncers):
             if targets := syncer.take_unbound():
-                await channel.bind(queue, route.exchange.name, *map(route.key, targets))
+                if any(isinstance(each, Selector) and each != EVERYTHING for each in targets):
+                    targets.append(ANY_LABEL)
+                if keys := route.binding_keys(targets):
+                    await channel.bind(queue, route.exchange.name, *keys)
                 if EVERYTHING in targets and route.headers:  # events may lack its key for this long
                     await self._io.clock.sleep(self._io.timings.probe_lease)
                 syncer.on_bound()
@@ -134,11 +137,9 @@ class TypeBindings:
     async def _unbind_some(self, channel: Channel, queue: str) -> bool:
         route, count = self._route, min(CHUNK, len(self._dropped))
         targets = [self._dropped.popitem(last=False)[0] for _ in range(count)]
-        answers = [
-            channel.unbind(queue, route.exchange.name, route.key(target))
-            for target in targets
-            if not any(syncer.needs_binding(target) for syncer in self._syncers)
-        ]
+        unused = [t for t in targets if not any(s.needs_binding(t) for s in self._syncers)]
+        keys = route.binding_keys(unused)
+        answers = [channel.unbind(queue, route.exchange.name, key) for key in keys]
         if answers:
             await answers[-1]
         return bool(targets)

@@ -1,8 +1,8 @@
 """The bus's one event queue."""
 
-import logging
 import uuid
 
+from pyamqprpc import _logs
 from pyamqprpc._amqp.channel import Delivery
 from pyamqprpc._amqp.connection import Connection
 from pyamqprpc._amqp.entities import NOTICES, Queue
@@ -15,7 +15,7 @@ from pyamqprpc._push import events
 from .bindings import TypeBindings
 from .syncer import Syncer
 
-_log = logging.getLogger(__name__)
+_log = _logs.get(__name__)
 
 
 class EventQueue:
@@ -31,6 +31,7 @@ class EventQueue:
         self.bindings_by_type: dict[str, TypeBindings] = {}
         self._supervisor = Supervisor(io, "the event queue", self._maintain, self._on_refusal)
         self._id = uuid.uuid4().hex
+        self._last_update: bytes | None = None  # it comes once for each key that we have bound
 
     def add(self, syncer: Syncer) -> None:
         route = syncer.route
@@ -67,7 +68,7 @@ class EventQueue:
             for bindings in self.bindings_by_type.values():
                 bindings.on_notice(delivery.key.decode(errors="replace"))
             return
-        if delivery.body == events.PROBE:
+        if delivery.body in (self._last_update, events.PROBE):
             return
         try:
             event = events.decode(delivery.body)
@@ -76,4 +77,5 @@ class EventQueue:
             self.io.metrics.discarded["malformed"].inc()
             _log.warning("dropped a malformed event: %.200r", error)
         else:
+            self._last_update = delivery.body if event.value else None
             bindings.on_event(event)

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from pyamqprpc._backoff import backoff
-from pyamqprpc._push.resource import Selector, Target
+from pyamqprpc._push.labels import Selector, Target
 from pyamqprpc._push.timings import WatchTimings
 
 CHUNK = 500  # the most targets that are bound, or fetched, in one go
@@ -27,6 +27,7 @@ class Query:
     wanted: set[Target]  # what was asked for, less what has been removed since
     predates_loss: bool = False  # so its answer does not show that the cache is in sync
     updated: set[str] = field(default_factory=set)  # an update meanwhile gave the cached value
+    may_have_left: set[str] = field(default_factory=set)  # an event meanwhile lacked our labels
 
     @property
     def targets(self) -> list[Target]:
@@ -62,7 +63,7 @@ class FetchSchedule:
         self._resync_at = self._retry_at = self._paused_until = 0.0
         self._failures = 0
         self._retry_chunk = CHUNK
-        self._last_was_retry = False
+        self._last_was_retry = self._last_was_listing = False
 
     # What is known
 
@@ -74,8 +75,23 @@ class FetchSchedule:
         """Whether it awaits a fetch for a reason that would explain a wrong value."""
         return target in self._stale or target in self._doubted
 
-    def awaits_fetch(self, target: Target) -> bool:
-        return target in self._recheck_at or any(target in queue for queue in self._queues)
+    def is_doubted_anew(self, id: str) -> bool:
+        """Whether an event has put it in doubt since its last fetch began."""
+        return id in self._doubts
+
+    def is_bound(self, target: Target) -> bool:
+        return target not in self._unbound and target not in self._binding
+
+    def is_pending(self, target: Target) -> bool:
+        """Whether a fetch of it is under way or planned."""
+        if self.query and target in self.query.wanted:
+            return True
+        waiting = (self._unbound, self._binding, self._recheck_at, *self._queues)
+        return any(target in each for each in waiting)
+
+    @property
+    def has_unbound(self) -> bool:
+        return bool(self._unbound)
 
     @property
     def only_failures_remain(self) -> bool:
@@ -86,8 +102,20 @@ class FetchSchedule:
 
     def add(self, target: Target, now: float) -> None:
         """A new subscription."""
-        self._stale[target] = now
+        self._stale.setdefault(target, now)
+        self.bind(target)
+
+    def bind(self, target: Target) -> None:
+        """Bind it and then fetch it, in place of any fetch that would come before the binding."""
+        self.withdraw(target)
+        self._dequeue(target)
+        self._binding.pop(target, None)
         self._unbound[target] = self._first
+
+    def withdraw(self, target: Target) -> None:
+        """Ignore what the query under way says of it."""
+        if self.query:
+            self.query.wanted.discard(target)
 
     def add_listed(self, id: str, selector: Selector) -> None:
         """Fetch an id because of a listing. What that listing was to verify now waits for it."""
@@ -117,7 +145,7 @@ class FetchSchedule:
             self._binding.pop(target, None)
             self._unbound[target] = self._resync if known else self._first
             self._dequeue(target)
-        elif self._is_bound(target):
+        elif self.is_bound(target):
             self._retries.pop(target, None)
             self._resync[target] = None
 
@@ -130,8 +158,7 @@ class FetchSchedule:
         for each in (self._stale, self._doubted, self._recheck_at, self._unbound, self._binding):
             each.pop(target, None)
         self.unverified.discard(target)
-        if self.query:
-            self.query.wanted.discard(target)
+        self.withdraw(target)
 
     # Binding
 
@@ -172,13 +199,18 @@ class FetchSchedule:
             targets = list(itertools.islice(self._retries, self._retry_chunk))
         if not targets:
             return None
+        ids = [each for each in targets if isinstance(each, str)]
         selector = next((each for each in targets if isinstance(each, Selector)), None)
-        ids = [] if selector else [each for each in targets if isinstance(each, str)]
-        query = self.query = Query(ids, selector, is_retry, set())
+        # Retries go in their order. Otherwise fetches and listings take turns.
+        if ids and (targets[0] != selector if is_retry else self._last_was_listing):
+            selector = None
+        query = self.query = Query([] if selector else ids, selector, is_retry, set())
         for target in query.targets:
             query.wanted.add(target)
             self._dequeue(target)
         self._last_was_retry = is_retry
+        if not is_retry:
+            self._last_was_listing = selector is not None
         return query
 
     def due(self, now: float) -> float:
@@ -191,10 +223,19 @@ class FetchSchedule:
         )
         return min((time for time in times if time > now), default=math.inf)
 
-    def answered(self) -> Query:
-        """End the query under way. Call ``verified`` for each target that its answer settles."""
+    def answered(self, count: int | None = None) -> Query:
+        """End the query under way. Call ``verified`` for each target that its answer settles.
+
+        If it answers for only the first ``count`` ids, the others go next.
+        """
         query, self.query = self.query, None
         assert query
+        if count is not None:
+            for id in reversed(query.ids[count:]):
+                if id in query.wanted and self.is_bound(id):
+                    self._first[id] = None
+                    self._first.move_to_end(id, last=False)
+            del query.ids[count:]
         if query.is_retry or not self._retries:
             self._failures, self._retry_chunk = 0, min(4 * self._retry_chunk, CHUNK)
         return query
@@ -211,7 +252,7 @@ class FetchSchedule:
         query, self.query = self.query, None
         assert query
         for target in query.targets:
-            if target in query.wanted and self._is_bound(target):
+            if target in query.wanted and self.is_bound(target):
                 self._dequeue(target)
                 self._retries[target] = None
         self._retry_chunk = max(1, len(query.ids) // 2)
@@ -221,12 +262,9 @@ class FetchSchedule:
             longest = self._timings.max_fetch_backoff
             self._retry_at = now + backoff(self._failures, MIN_BACKOFF, longest)
 
-    def _is_bound(self, target: Target) -> bool:
-        return target not in self._unbound and target not in self._binding
-
     def _enqueue(self, target: Target, queue: Queue) -> None:
         """A target that awaits its binding or a retry will be fetched anyway."""
-        if self._is_bound(target) and target not in self._retries:
+        if self.is_bound(target) and target not in self._retries:
             queue[target] = None
 
     def _dequeue(self, target: Target) -> None:

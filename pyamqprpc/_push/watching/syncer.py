@@ -1,6 +1,5 @@
 """Driving a cache: its fetches, resyncs and audits."""
 
-import logging
 import math
 import random
 import threading
@@ -8,22 +7,25 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from pyamqprpc import _logs
 from pyamqprpc._amqp.io_thread import IOThread
 from pyamqprpc._amqp.tasks import Timer
 from pyamqprpc._clock import monotonic
 from pyamqprpc._errors import ConfigError, Error
 from pyamqprpc._metrics import RESYNC_REASONS
 from pyamqprpc._pool import Pool
-from pyamqprpc._push import source
 from pyamqprpc._push.events import Event, Route
-from pyamqprpc._push.resource import Fetch, ListIds, Target
+from pyamqprpc._push.labels import Target
 
 from .cache import Cache
-from .schedule import Query
+from .reader import Reader
+from .schedule import DOUBT_GRACE, Query
+from .validator import UpdateValidator
 
-_log = logging.getLogger(__name__)
+_log = _logs.get(__name__)
 
 MAX_FETCH_TIMEOUT = 240.0
+LOG_EVERY = 30.0  # a warning that repeats
 FETCH_THREADS = 8  # one fetches; the rest stand in for those that hang
 
 
@@ -39,7 +41,7 @@ class Syncer:
         route: Route,
         cache: Cache,
         progress: threading.Condition,
-        source: tuple[Fetch, ListIds],
+        reader: Reader,
         audit: float | None,
     ) -> None:
         self.route = route
@@ -52,15 +54,18 @@ class Syncer:
         self._timings = io.timings
         self._cache = cache
         self._progress = progress
-        self._fetch_values, self._list_ids = source
+        self._reader = reader
+        self._validator = None
+        if reader.codec.converter:
+            self._validator = UpdateValidator(io, self.pool, reader, self._take_event)
         self._audit_every = audit
         self._stopped = False
         self._was_up = False
         self._timeout = self._timings.fetch_timeout
         self._pass_began: float | None = None  # of the current resync or audit
         self._verified_at = time.time()
-        self._logged_at = -math.inf
-        self._fetch_timer = Timer(io.clock, self.fetch_next)
+        self._logged_at = self._contradiction_logged_at = -math.inf
+        self._advance_timer = Timer(io.clock, self.advance)
         self._timeout_timer = Timer(io.clock, self._on_timeout)
         self._audit_timer = Timer(io.clock, self._audit)
         self._repair_timer = Timer(io.clock, self._count_repairs)
@@ -71,7 +76,12 @@ class Syncer:
         metrics, type = self._io.metrics, self.route.type
         for reason in RESYNC_REASONS:  # `increase` misses a series that is born at 1
             metrics.resyncs.labels(type, reason)
-        for metric in (metrics.resync_duration, metrics.repairs, metrics.fetch_failures):
+        for metric in (
+            metrics.resync_duration,
+            metrics.repairs,
+            metrics.fetch_failures,
+            metrics.contradictions,
+        ):
             metric.labels(type)
         metrics.subscriptions.add(self, lambda: len(self._cache.store.entries), type)
         metrics.stale.add(self, self.stale_for, type)
@@ -80,36 +90,34 @@ class Syncer:
         self._schedule_audit()
 
     def stop(self) -> list[Target]:
-        """Returns what it had subscribed to."""
+        """Returns the bindings that it leaves behind."""
         self._stopped = True
         for timer in (
-            self._fetch_timer,
+            self._advance_timer,
             self._timeout_timer,
             self._audit_timer,
             self._repair_timer,
         ):
             timer.cancel()
             timer.callback = lambda: None  # the clock keeps it until its time, but need not keep us
+        if self._validator:
+            self._validator.stop()
         self.pool.stop()
         self._io.metrics.forget(self)
         with self._progress:
-            return list(self._cache.subscriptions())
+            return self._cache.bindings() + self._cache.take_dropped()
 
     def stale_for(self) -> float:
         """For how many seconds the cache has been out of sync, or 0. Any thread may ask."""
         with self._progress:
             since = min(self._cache.schedule.stale_since(), self.down_since or math.inf)
+        if self._validator:
+            since = min(since, self._validator.busy_since + DOUBT_GRACE)
         return max(0, monotonic() - since)
 
     def needs_binding(self, target: Target) -> bool:
-        return self._cache.needs_binding(target)
-
-    def on_subscribed(self) -> None:
-        self._wake()
-
-    def on_unsubscribed(self, ids: list[str]) -> None:
-        self._drop(list(ids))
-        self.fetch_next()
+        with self._progress:
+            return self._cache.needs_binding(target)
 
     def take_unbound(self) -> list[Target]:
         with self._progress:
@@ -118,7 +126,7 @@ class Syncer:
     def on_bound(self) -> None:
         with self._progress:
             self._cache.schedule.bound(monotonic())
-        self.fetch_next()
+        self.advance()
 
     def on_up(self, cause: str | None) -> None:
         if self._was_up and cause:
@@ -141,11 +149,24 @@ class Syncer:
         self.started_or_refused.set()
 
     def on_event(self, event: Event) -> None:
+        if self._validator and event.value and self._holds(event.id):
+            self._validator.add(event)
+        else:
+            self._take_event(event)
+
+    def _holds(self, id: str) -> bool:
+        """An update of an id that the cache lacks only causes a fetch, so it needs no check."""
+        entry = self._cache.store.entries.get(id)
+        return bool(entry and entry.value)
+
+    def _take_event(self, event: Event) -> None:
+        if self._stopped:
+            return
         with self._progress:
-            current = self._cache.event(event.id, event.value, monotonic())
+            current = self._cache.event(event.id, event.value, event.labels, monotonic())
         if not current:
             self._io.metrics.discarded["old_revision"].inc()
-        self._fetch_timer.set(0)  # once, after all the events that have been read
+        self._advance_timer.set(0)  # once, after all the events that have been read
 
     def resync(self, reason: str, *, rebind: bool) -> None:
         with self._progress:
@@ -155,7 +176,6 @@ class Syncer:
     def resync_begun(self, reason: str) -> None:
         if not self._stopped:
             self._begin(reason)
-            self._wake()
 
     def _begin(self, reason: str) -> None:
         now = monotonic()
@@ -165,41 +185,49 @@ class Syncer:
             with self._progress:
                 jitter = 0 if reason == "manual" else random.uniform(0, self._timings.resync_jitter)
                 self._cache.schedule.delay_resync(now + jitter, now)
-        self.fetch_next()
+        self.advance()
 
-    def fetch_next(self) -> None:
-        """Start the next fetch, if one is due."""
+    def advance(self) -> None:
+        """Act on what the cache wants: bind, unbind, start the next query, and report."""
         if self._stopped:
             return
         cache, now = self._cache, monotonic()
         with self._progress:
             query = cache.schedule.next_query(now)
-            self._fetch_timer.set(cache.schedule.due(now))
+            needs_labels, dropped = cache.store.follows_labels, cache.take_dropped()
+            contradictions = cache.contradictions.take(now)
+            self._advance_timer.set(min(cache.schedule.due(now), cache.contradictions.due))
             passed = self._pass_began and not cache.schedule.unverified and not self.down_since
             if cache.repaired and cache.schedule.only_failures_remain:
                 # Count them only in a moment, since an event may yet explain them.
                 self._repair_timer.set_in(self._timings.second_fetch_after)
+        if dropped:
+            self._drop(dropped)
+        if cache.schedule.has_unbound:
+            self._wake()
+        if contradictions:
+            self._log_contradictions(contradictions, now)
         if passed:
             self._end_pass(now)
         if query and self.pool.unfinished >= FETCH_THREADS:
             self._on_answer(query, None, TimeoutError(f"{FETCH_THREADS} fetches have not returned"))
         elif query:
             self._timeout_timer.set(now + self._timeout)
-            self.pool.submit(self._fetch, query)
+            self.pool.submit(self._fetch, query, needs_labels)
 
-    def _fetch(self, query: Query) -> None:
-        answer: Any = None
+    def _fetch(self, query: Query, needs_labels: bool) -> None:
         try:
-            if query.selector:
-                answer = source.read_ids(self._list_ids)
-            else:
-                answer = source.read(self._fetch_values, query.ids)
+            answer = self._reader.ask(query, needs_labels)
         except BaseException as error:
             self._io.soon(self._on_answer, query, None, error)
         else:
             self._io.soon(self._on_answer, query, answer, None)
 
     def _on_timeout(self) -> None:
+        until = self._reader.remote.answered_at + self._timeout
+        if until > monotonic():  # the pages of a long listing, or a resource's parts, keep coming
+            self._timeout_timer.set(until)
+            return
         error = TimeoutError(f"no answer within {self._timeout:g} s")
         self._timeout = min(2 * self._timeout, MAX_FETCH_TIMEOUT)
         self._on_answer(self._cache.schedule.query, None, error)
@@ -226,21 +254,35 @@ class Syncer:
             else:
                 cache.fetched(answer, now)
             # Before anyone is woken, so that the metrics agree with what they see.
-            self.fetch_next()
+            self.advance()
             self._progress.notify_all()
 
     def _log_failure(self, query: Query, error: BaseException, now: float) -> None:
         self._io.metrics.fetch_failures.labels(self.route.type).inc()
         self.last_failure = f"{type(error).__name__}: {error}"
-        if now > self._logged_at + 30:
+        if now > self._logged_at + LOG_EVERY:
             self._logged_at = now
-            what = "listing the ids" if query.selector else f"fetching {query.ids[:3]}"
+            what = f"fetching {query.ids[:3]}"
+            if query.selector:
+                what = f"listing the ids of {query.selector.arguments or 'the whole type'}"
             _log.warning(
                 "%s: %s failed, and will be retried: %s",
                 self.route.type,
                 what,
                 self.last_failure,
                 exc_info=None if isinstance(error, (Error, TimeoutError)) else error,
+            )
+
+    def _log_contradictions(self, found: list[str], now: float) -> None:
+        self._io.metrics.contradictions.labels(self.route.type).inc(len(found))
+        if now > self._contradiction_logged_at + LOG_EVERY:
+            self._contradiction_logged_at = now
+            _log.warning(
+                "%s: a fetch %s, and the cache follows the fetch. Likely causes: fetch reads a "
+                "replica that lags or an old snapshot, events are published before their commit, "
+                "a revision has restarted, or the source was restored from a backup",
+                self.route.type,
+                found[0],
             )
 
     def _end_pass(self, now: float) -> None:

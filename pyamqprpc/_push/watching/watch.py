@@ -1,31 +1,25 @@
 """``Watch``, through which users read a cache and say what it follows."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Generic
 
 from pyamqprpc import _checks
 from pyamqprpc._clock import monotonic
 from pyamqprpc._errors import CallTimeout, Closed, ConfigError, NotSubscribed
 from pyamqprpc._push.events import Route
-from pyamqprpc._push.resource import (
-    EVERYTHING,
-    Change,
-    Fetch,
-    Id,
-    ListIds,
-    Resource,
-    as_id,
-    to_resource,
-)
-from pyamqprpc._push.source import RemoteSource
+from pyamqprpc._push.labels import EVERYTHING, LabelValue, Selector, Target, as_label
+from pyamqprpc._push.resource import Change, Data, Id, Resource, as_id
 
 from .cache import Cache
 from .event_queue import EventQueue
 from .notifier import Notifier
+from .reader import Reader
 from .syncer import Syncer
 
 
-class Watch:
+class Watch(Generic[Data]):
     """A local cache of the resources that this process uses. Make one with :meth:`Bus.watch`.
 
     Once changes stop and the connection is up, the cache equals the source. While it may not,
@@ -42,113 +36,156 @@ class Watch:
         self,
         event_queue: EventQueue,
         route: Route,
-        remote: RemoteSource,
-        fetch: Fetch | None,
-        list_ids: ListIds | None,
-        on_change: Callable[[Change], object] | None,
+        reader: Reader,
+        on_change: Callable[[Change[Data]], object] | None,
         everything: bool,
         audit: float | None,
-        close: Callable[["Watch", float], None],
+        close: Callable[["Watch[Any]", float | None], None],
     ) -> None:
         self._lock = lock = threading.RLock()
         self._event_queue = event_queue
         self._io = io = event_queue.io
         self._route = route
-        self._remote = remote
+        self._reader = reader
+        self._everything = everything
         self._close = close
         self._progress = threading.Condition(lock)
         self._closed = False
         self._stopped = threading.Event()
-        self._notifier = Notifier(io, route.type, lock, on_change) if on_change else None
+        self._notifier = None
+        if on_change is not None:
+            self._notifier = Notifier(io, route.type, reader.codec, lock, on_change)
         self._cache = Cache(io.timings, self._notifier.note if self._notifier else lambda *_: None)
-        self._everything = everything
         if everything:
             self._cache.subscribe([EVERYTHING], monotonic())
-        source = (fetch or remote.fetch, list_ids or remote.list_ids)
-        self._syncer = Syncer(io, route, self._cache, self._progress, source, audit)
+        self._syncer = Syncer(io, route, self._cache, self._progress, reader, audit)
         io.soon(event_queue.add, self._syncer)
 
     def __repr__(self) -> str:
         return f"<pyamqprpc.Watch of {self._route.type!r}>"
 
-    def __enter__(self) -> "Watch":
+    def __enter__(self) -> "Watch[Data]":
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def subscribe(self, *ids: Id) -> None:
-        """Follow these ids, and return at once. Each needs as many unsubscribes as subscribes."""
-        checked = [self._route.checked_id(id) for id in ids]
+    def subscribe(self, /, *ids: Id, **label: LabelValue) -> None:
+        """Follow these ids, or all that has one label, such as ``host="h1"``. It returns at once.
+
+        Subscriptions are counted: each needs as many unsubscribes as subscribes.
+        """
+        targets: list[Target] = [*map(self._route.checked_id, ids), *self._one_selector(label)]
+        if label and not self._reader.can_list:
+            raise ConfigError(
+                f"{self._route.type}: to follow a label, a watch with fetch= needs list_ids= too"
+            )
         with self._open():
             if not self._everything:
-                self._cache.subscribe(checked, monotonic())
-                self._io.soon(self._syncer.on_subscribed)
+                self._cache.subscribe(targets, monotonic())
+                self._io.soon(self._syncer.advance)
         self._io.pace()
 
-    def unsubscribe(self, *ids: Id) -> None:
-        """Undo one subscribe of each id. After its last, ``on_change`` hears no more of it."""
-        checked = [as_id(id) for id in ids]
+    def unsubscribe(self, /, *ids: Id, **label: LabelValue) -> None:
+        """Undo one subscribe of each id, or of a label.
+
+        What nothing covers any more leaves the cache, with no call of ``on_change``.
+        """
+        targets: list[Target] = [*map(as_id, ids), *self._one_selector(label)]
         with self._open():
-            gone = [] if self._everything else self._cache.unsubscribe(checked)
+            gone = [] if self._everything else self._cache.unsubscribe(targets, monotonic())
             if self._notifier:
                 for id in gone:
-                    self._notifier.forget(id)
+                    self._notifier.changes.forget(id, self._cache.store.selects)
+                self._notifier.handled.notify_all()
             self._progress.notify_all()
-            self._io.soon(self._syncer.on_unsubscribed, gone)
+            self._io.soon(self._syncer.advance)
         self._io.pace()
 
-    def get(self, id: Id, timeout: float = 60) -> Resource | None:
+    def get(self, id: Id, timeout: float = 60) -> Resource[Data] | None:
         """The cached resource, as a copy. ``None`` always means that it does not exist.
 
-        It waits only for an id's first fetch, and raises :class:`CallTimeout` if that takes too
-        long, or :class:`NotSubscribed`.
+        It waits only for an id's first fetch and for each label's first listing, and raises
+        :class:`CallTimeout` if that takes too long. It raises :class:`NotSubscribed` for an id
+        that is not subscribed and has no label that is.
         """
-        key, cache = as_id(id), self._cache
+        key, store = as_id(id), self._cache.store
 
         def answered() -> bool:
-            if entry := cache.store.entries.get(key):
+            entry = store.entries.get(key)
+            if entry and (entry.subscribers or entry.value or not entry.known):
                 return entry.known
+            if not all(selection.known for selection in store.selections.values()):
+                return False
             if not self._everything:
-                raise NotSubscribed(f"{self._route.type}: {key!r:.80} is not subscribed")
-            return cache.store.selections[EVERYTHING].known
+                labels = ", and has no label that is" if store.selections else ""
+                raise NotSubscribed(f"{self._route.type}: {key!r:.80} is not subscribed{labels}")
+            return True
 
         with self._open():
-            if not self._wait(answered, timeout):
+            if not self._wait(self._progress, answered, _deadline(timeout)):
                 why = "the broker is out of reach" if self._syncer.down_since else ""
                 raise CallTimeout(
                     f"{self._route.type}: no answer for {key!r:.80} within {timeout:g} s "
                     f"({why or self._syncer.last_failure or 'the fetch is still under way'})"
                 )
-            entry = cache.store.entries.get(key)
+            entry = store.entries.get(key)
             value = entry.value if entry else None
-        return to_resource(key, value)
+        return self._reader.codec.to_resource(key, value) if value else None
 
-    def snapshot(self) -> dict[str, Resource]:
-        """A copy of every cached resource that exists, by id, as of one moment. It never waits."""
+    def snapshot(self, /, **labels: LabelValue) -> dict[str, Resource[Data]]:
+        """A copy of every cached resource that exists, by id, as of one moment. It never waits.
+
+        With labels, it has only those that have all of them, and finds them by an index.
+        """
+        selectors = [Selector(as_label(*label)) for label in labels.items()]
         with self._open():
-            values = [(id, entry.value) for id, entry in self._cache.store.entries.items()]
-        return {id: resource for id, value in values if (resource := to_resource(id, value))}
+            values = self._cache.store.values(selectors)
+        convert = self._reader.codec.to_resource
+        return {id: convert(id, value) for id, value in values}
 
     @property
     def synced(self) -> bool:
-        """Whether every subscribed id has been fetched since the last possible loss."""
+        """Whether all that it follows has been fetched since the last loss, and events get through.
+
+        It is false within three heartbeats of anything that holds events back.
+        """
         self._refuse_in_child()
         return not self._closed and not self._syncer.stale_for()
 
     def wait_synced(self, timeout: float = 60) -> bool:
         """Wait until ``synced``, and return whether it is."""
         with self._open():
-            return self._wait(lambda: self.synced, timeout)
+            return self._wait(self._progress, lambda: self.synced, _deadline(timeout))
+
+    def wait_handled(self, timeout: float = 60) -> bool:
+        """Wait until ``synced``, and until ``on_change`` has handled every change up to then.
+
+        It returns whether both hold. A change, a removal too, is handled once ``on_change`` has
+        returned from it without raising. So inside ``on_change`` this returns false at once.
+        """
+        deadline, notifier = _deadline(timeout), self._notifier
+        with self._open():
+            if notifier is None:
+                return self._wait(self._progress, lambda: self.synced, deadline)
+            while not notifier.is_current:
+                if not self._wait(self._progress, lambda: self.synced, deadline):
+                    break
+                all_handled = partial(notifier.changes.all_handled, notifier.changes.count)
+                if not self._wait(notifier.handled, all_handled, deadline):
+                    break
+                if self.synced:
+                    return True
+        return False
 
     def resync(self) -> None:
-        """Bind and fetch every id again, starting now. ``wait_synced`` waits for the end."""
+        """Bind and fetch all that it follows again, starting now. ``wait_synced`` waits for it."""
         with self._open():
             self._cache.resync(monotonic(), rebind=True)
             self._io.soon(self._syncer.resync_begun, "manual")
         self._io.pace()
 
-    def close(self, timeout: float = 30) -> None:
+    def close(self, timeout: float | None = 30) -> None:
         """Drop every subscription, and wait for an ``on_change`` that is running."""
         self._refuse_in_child()
         self._close(self, timeout)
@@ -167,7 +204,15 @@ class Watch:
                     self._notifier.stop()
                 self._io.soon(self._event_queue.remove, self._syncer)
                 self._io.soon(self._stopped.set)
-        self._remote.close()
+        self._reader.remote.close()
+
+    def _one_selector(self, label: Mapping[str, object]) -> list[Selector]:
+        if len(label) > 1:
+            raise ConfigError(
+                f"{self._route.type}: a subscription has one label, not {' and '.join(label):.80}; "
+                "make a call for each, or follow one and narrow it with snapshot()"
+            )
+        return [Selector(as_label(name, value)) for name, value in label.items()]
 
     def _refuse_in_child(self) -> None:
         if self._io.inherited:
@@ -177,16 +222,20 @@ class Watch:
         """The lock, if the watch may be used."""
         self._refuse_in_child()
         if self._closed:
-            raise Closed(f"the watch of {self._route.type!r} is closed")
+            raise Closed(f"the watch of {self._route.type!r} is closed{self._io.crash_note}")
         return self._progress
 
-    def _wait(self, condition: Callable[[], bool], timeout: float) -> bool:
-        deadline = monotonic() + _checks.seconds("timeout", timeout, zero=True)
-        while not condition():
+    def _wait(self, news: threading.Condition, done: Callable[[], bool], deadline: float) -> bool:
+        while not done():
             if self._syncer.refusal:
                 raise ConfigError(*self._syncer.refusal.args)
             left = deadline - monotonic()
             if left <= 0:
                 return False
-            self._open().wait(left)
+            self._open()
+            news.wait(left)
         return True
+
+
+def _deadline(timeout: float) -> float:
+    return monotonic() + _checks.seconds("timeout", timeout, zero=True)

@@ -1,0 +1,82 @@
+"""Labels, and the selectors by which a watch follows them. No I/O, threads or clock."""
+
+import uuid
+from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass
+
+from pyamqprpc._errors import EncodeError
+
+LabelValue = str | int | uuid.UUID
+GivenLabels = Mapping[str, LabelValue | Sequence[LabelValue | None] | Set[LabelValue] | None]
+
+#: Inside the library a label is the text ``name=value``, and a resource has a tuple of them.
+Labels = tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Selector:
+    """A set of resources that a watch follows without knowing their ids: those with a label."""
+
+    label: str
+
+    @property
+    def arguments(self) -> dict[str, str]:
+        """What ``list_ids`` is called with."""
+        name, _, value = self.label.partition("=")
+        return {name: value} if name else {}
+
+
+EVERYTHING = Selector("")
+ANY_LABEL = Selector("any")  # only ever bound, to hear of changes whose labels are not given
+
+Target = str | Selector  # what can be subscribed to, bound and fetched: an id or a selector
+
+
+def as_label(name: object, value: object) -> str:
+    return f"{_name(name)}={_text(name, value)}"
+
+
+def by_name(given: object) -> dict[str, tuple[str, ...]]:
+    """Check labels as users give them, and return the texts of each name that has any."""
+    if not isinstance(given, Mapping):
+        raise EncodeError(f"labels must be a dict from names to values, not {given!r:.80}")
+    labels = {}
+    for name, values in given.items():
+        if isinstance(values, (list, tuple, set, frozenset)):
+            texts = [_text(name, value) for value in values if value is not None]
+            if texts:
+                ordered = texts if isinstance(values, (list, tuple)) else sorted(texts)
+                labels[_name(name)] = tuple(dict.fromkeys(ordered))
+        elif values is not None:
+            labels[_name(name)] = (_text(name, values),)
+    return labels
+
+
+def flatten(labels: Mapping[str, Iterable[str]]) -> Labels:
+    return tuple([f"{name}={value}" for name, values in labels.items() for value in values])
+
+
+def unflatten(labels: Labels) -> dict[str, tuple[str, ...]]:
+    grouped: dict[str, list[str]] = {}
+    for label in labels:
+        name, _, value = label.partition("=")
+        grouped.setdefault(name, []).append(value)
+    return {name: tuple(values) for name, values in grouped.items()}
+
+
+def _name(name: object) -> str:
+    if not isinstance(name, str) or not name or "=" in name:
+        raise EncodeError(f"a label's name must be text without '=', not {name!r:.80}")
+    return str.__str__(name)
+
+
+def _text(name: object, value: object) -> str:
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, uuid.UUID):
+        return str(value)
+    if isinstance(value, int) and not isinstance(value, bool):
+        return str(int(value))
+    raise EncodeError(
+        f"a value of the label {name!r:.80} must be text, an int or a UUID, not {value!r:.80}"
+    )
