@@ -248,3 +248,64 @@ def test_whether_an_oslo_server_can_join_ours_that_uses_an_amqp_url(
     else:
         with pytest.raises(oslo_messaging.MessageDeliveryFailure, match="PRECONDITION_FAILED"):
             oslo.serve(options, Theirs())
+
+
+def test_oslos_callers_get_expected_and_relayed_errors_as_their_own_class(oslo, join, usual):
+    bus, client = join(usual), oslo.client(usual)
+
+    class Ported(Ours):
+        @pyamqprpc.rpc
+        @oslo_messaging.expected_exceptions(NotFound)
+        def expected(self):
+            self.miss()
+
+        @pyamqprpc.rpc
+        def through_oslo(self):
+            client.call({}, "miss")
+
+        @pyamqprpc.rpc
+        def through_ours(self):
+            bus.client("compute").call("miss")
+
+    bus.serve("compute", Ported())
+    for method in ("expected", "through_oslo", "through_ours"):
+        with pytest.raises(NotFound, match="port 7j not found") as caught:
+            client.call({}, method)
+        assert caught.value.kwargs == {"kind": "port", "id": "7j"}
+        with pytest.raises(NotFound, match="^port 7j not found$"):
+            bus.client("compute", raises=[NotFound]).call(method)
+
+
+def test_a_listed_error_of_an_oslo_server_comes_back_as_its_class(oslo, join, usual):
+    oslo.serve(usual, Theirs())
+    with pytest.raises(ValueError, match="^boom$"):
+        join(usual).client("compute", raises=[ValueError]).call("fail")
+
+
+def test_oslos_fanout_reaches_a_server_whose_link_was_down(oslo, amqp_connect, amqp_link, usual):
+    ours, bus = Ours(), amqp_connect(rabbit(amqp_link.url, usual), exchange="nova")
+    bus.serve("compute", ours)
+    with amqp_link.outage():
+        wait_until(lambda: not bus.connected)
+        oslo.client(usual).prepare(fanout=True).cast({}, "note", value="meanwhile")
+    wait_until(lambda: ours.notes == ["meanwhile"])
+
+
+def test_streams_cancels_and_gathers_do_not_disturb_oslo(oslo, join, usual, caplog):
+    class Listing(Ours):
+        @pyamqprpc.rpc
+        def rows(self):
+            yield from range(3)
+
+    theirs, bus = Theirs(), join(usual)
+    oslo.serve(usual, theirs)
+    bus.serve("compute", Listing(), server="ours")
+    assert oslo.client(usual).prepare(server="ours").call({}, "rows") == [0, 1, 2]
+    to_oslo = bus.client("compute", server="oslo")
+    assert list(to_oslo.stream("echo", value=[1, 2])) == [1, 2]
+    held = to_oslo.submit("hold")
+    assert theirs.inner.entered.wait(30) and held.cancel()
+    assert list(bus.client("compute", timeout=1.5).gather("who")) == ["ours"]
+    theirs.inner.release.set()
+    assert to_oslo.call("who") == "oslo"
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
+from contextlib import contextmanager
 
 import pytest
 
@@ -364,3 +365,42 @@ def test_the_command_prints_its_help_and_version(capsys):
             main(argv)
         assert exit.value.code == status
         assert text in "".join(capsys.readouterr())
+
+
+def test_context_reaches_a_service_that_checks_tokens(amqp_connect, run, spawn):
+    @contextmanager
+    def check_token(request):
+        if request.context != {"token": "t1", "roles": ["admin"]}:
+            raise PermissionError("no token")
+        yield
+
+    bus = amqp_connect(server_middleware=[check_token])
+    bus.serve("tools", Tools("a"))
+    bus.publisher("groups", fetch=lambda ids: [Resource(id, 1, None) for id in ids])
+    context = ["--context", "token=t1", "--context", 'roles=["admin"]']
+    assert run("call tools who", *context) == (0, "a")
+    assert run("call tools who")[0] == 1
+    assert "name=value" in run("call tools who --context token")[1]
+    assert json.loads(spawn(CLI, "watch", "groups", "web", *context).readline())["id"] == "web"
+
+
+def test_call_prints_a_line_for_each_item_or_each_server(tools, amqp_connect, run, capfd):
+    class Listing:
+        @rpc
+        def rows(self):
+            yield from ({"row": number} for number in range(3))
+
+        @rpc
+        def who(self):
+            raise LookupError("nameless")
+
+    def lines(command):
+        status = main(command.split())
+        return status, [json.loads(line) for line in capfd.readouterr().out.splitlines()]
+
+    assert lines("call tools who --all") == (0, [{"server": "a", "result": "a"}])
+    amqp_connect().serve("tools", Listing(), server="b")
+    assert lines("call tools rows --stream --server b") == (0, [{"row": n} for n in range(3)])
+    status, (first, second) = lines("call tools who --all")
+    assert (status, first["result"], second["server"], second["error"]) == (1, "a", "b", "RemoteError")
+    assert run("call tools who --all --stream")[0] == 2

@@ -7,7 +7,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from pyamqprpc import NoSuchMethod, NotExecuted, ServerLost
+from pyamqprpc import InvalidArguments, NoSuchMethod, NotExecuted, ServerLost
 from pyamqprpc._rpc.serving import policy
 from pyamqprpc._rpc.serving.policy import HeldRequest, ServerPolicy, Source
 from pyamqprpc._timings import Timings
@@ -19,13 +19,14 @@ class Delivered(HeldRequest):
     """A delivery, with what only the model knows of it."""
 
     revoked = False
+    raised = False
     ending = None  # what the server did with it, once it has
 
     def __init__(self, **facts):
         vars(self).update(facts)
 
     def again(self, **changes):
-        return Delivered(**vars(self) | {"revoked": False, "ending": None} | changes)
+        return Delivered(**vars(self) | {"revoked": False, "raised": False, "ending": None} | changes)
 
 
 class World(RuleBasedStateMachine):
@@ -38,7 +39,8 @@ class World(RuleBasedStateMachine):
         self.deliveries = []
         self.running = []
         self.copies = []  # parked or sent back, and not yet settled
-        self.started = set()
+        self.started = set()  # not to be run again
+        self.cancelled = set()
         self.shared_wanted = True
 
     def end(self, request, how):
@@ -52,6 +54,7 @@ class World(RuleBasedStateMachine):
 
     def start(self, request):
         assert request.id not in self.started, "it ran twice on one server"
+        assert request.id not in self.cancelled, "it started after its cancel"
         assert not (request.attempts and self.copies), "a crash now could go uncounted"
         assert request.attempts < policy.MAX_ATTEMPTS
         self.started.add(request.id)
@@ -68,6 +71,8 @@ class World(RuleBasedStateMachine):
                 each for each in self.deliveries if each.id == request.id and each is not request
             ]
             assert request.id in self.started or any(not each.ending for each in others)
+        elif reason == "cancelled":
+            assert request.id in self.cancelled
         else:
             assert request.refusal and request.source is Source.FANOUT
         self.end(request, "discarded")
@@ -85,9 +90,18 @@ class World(RuleBasedStateMachine):
 
     def park(self, request, why, has_run):
         assert request.is_cast
-        assert request.refusal or request.attempts + 1 >= policy.MAX_ATTEMPTS
+        assert has_run == request.raised
+        assert has_run or request.refusal or request.attempts + 1 >= policy.MAX_ATTEMPTS
         self.end(request, "parked")
         self.copies.append(request)
+
+    def delay(self, request, seconds):
+        assert request.raised and request.attempt < policy.MAX_RETRIES
+        self.end(request, "delayed")
+        self.copies.append(request)
+
+    def interrupt(self, request):
+        assert request in self.running and request.cancelled
 
     def send_back(self, request):
         assert request.id not in self.started and request.returns <= policy.MAX_RETURNS
@@ -133,11 +147,27 @@ class World(RuleBasedStateMachine):
                 self.policy.delivered(request, self.now)
 
     @precondition(lambda self: self.running)
-    @rule(index=st.integers(0, WORKERS))
-    def finish(self, index):
+    @rule(index=st.integers(0, WORKERS), how=st.sampled_from(["ok", "error", "retry", "misfit"]))
+    def finish(self, index, how="ok"):
         request = self.running.pop(index % len(self.running))
-        self.end(request, "ran")
-        self.policy.finished(request, self.now)
+        if how == "misfit":
+            self.started.remove(request.id)
+            self.policy.did_not_fit(request, InvalidArguments("no"), self.now)
+        elif how != "ok" and request.is_cast:
+            self.started.remove(request.id)  # if its copy is lost, it must be able to run again
+            request.raised = True
+            self.policy.cast_raised(request, "why", 1 if how == "retry" else None, self.now)
+        else:
+            self.end(request, "ran")
+            self.policy.finished(request, self.now)
+        assert request.ending
+
+    @rule(index=st.integers(0, 5))
+    def cancel(self, index):
+        calls = [each for each in self.queued + self.deliveries if not (each.is_cast or each.ending)]
+        if calls:
+            self.cancelled.add(id := calls[index % len(calls)].id)
+            self.policy.cancel(id, expired=False)
 
     @precondition(lambda self: self.copies)
     @rule()
@@ -185,4 +215,4 @@ class World(RuleBasedStateMachine):
 
 
 TestServerPolicy = World.TestCase
-TestServerPolicy.settings = settings(max_examples=200, stateful_step_count=30)
+TestServerPolicy.settings = settings(max_examples=300, stateful_step_count=30)

@@ -344,4 +344,5 @@ class Caller:
         self._finishers.stop()
         self.callbacks.stop()
         self.io.metrics.forget(self)
+        self.notices.send_cancels()
         self.io.finish(self.shared.delete, deleted)

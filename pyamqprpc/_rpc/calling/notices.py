@@ -34,13 +34,9 @@ class Notices:
         self._cancelled: dict[str, tuple[list[str], list[str]]] = {}  # by key, for the next notice
         self._paused_until = -math.inf
 
-    @property
-    def backlog(self) -> int:
-        return self._publisher.backlog + len(self._cancelled)
-
     def cancel(self, call: Outgoing, *, expired: bool) -> None:
         if not self._cancelled:
-            self._io.soon(self._send_cancels)
+            self._io.soon(self.send_cancels)
         self._cancelled.setdefault(call.target.control_key, ([], []))[expired].append(
             call.unique_id
         )
@@ -48,7 +44,7 @@ class Notices:
     def credit(self, key: str, call: Outgoing, offset: int) -> None:
         self._send(key, control.encode("credit", id=call.unique_id, offset=offset))
 
-    def _send_cancels(self) -> None:
+    def send_cancels(self) -> None:
         cancelled, self._cancelled = self._cancelled, {}
         for key, (ids, expired) in cancelled.items():
             for at in range(0, max(len(ids), len(expired)), MAX_IDS):

@@ -143,7 +143,7 @@ class ServerPolicy(Generic[R]):
         self._backlog: deque[R] = deque()  # accepted, and waiting for a worker
         self._held: dict[str, R] = {}  # running or in the backlog, by id
         self._finished: OrderedDict[str, None] = OrderedDict()
-        self._cancelled: OrderedDict[str, None] = OrderedDict()  # calls that have yet to arrive
+        self._cancelled: OrderedDict[str, None] = OrderedDict()  # calls that may yet arrive
         self._shedder = Shedder()
         # The running requests with pending calls to this server: how many, and from when they
         # count as waiting for them.
@@ -234,16 +234,15 @@ class ServerPolicy(Generic[R]):
 
     def cancel(self, id: str, *, expired: bool) -> None:
         """The broker drops an ``expired`` call by itself, so that need not be remembered."""
+        if not expired:
+            self._cancelled[id] = None
+            if len(self._cancelled) > MAX_CANCELLED:
+                self._cancelled.popitem(last=False)
         request = self._held.get(id)
-        if request is None:
-            if not expired:
-                self._cancelled[id] = None
-                if len(self._cancelled) > MAX_CANCELLED:
-                    self._cancelled.popitem(last=False)
-        elif request in self.running:
+        if request and request in self.running:
             request.cancelled = True
             self._effects.interrupt(request)
-        elif not request.is_cast:
+        elif request and not request.is_cast:
             self._withdraw(request, "expired" if expired else "cancelled")
 
     def own_call_begins(self, request: R, blocking: bool, now: float) -> bool:

@@ -1,0 +1,1 @@
+"""Contracts, errors by class, middleware and tracing."""

@@ -1,0 +1,232 @@
+"""What an annotation lets through, and what it refuses."""
+
+import datetime
+import enum
+import ipaddress
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Annotated, Any, Literal
+from uuid import UUID, uuid4
+
+import pydantic
+import pytest
+from typing_extensions import TypedDict
+
+from pyamqprpc import Api, ConfigError, EncodeError, InvalidArguments, RemoteError, rpc
+
+
+class State(enum.Enum):
+    UP = "up"
+
+
+class Level(enum.IntEnum):
+    HIGH = 2
+
+
+@dataclass
+class Port:
+    id: UUID
+    mtu: int = 1500
+    key: bytes = b""
+    extra: Any = None
+
+
+@dataclass
+class TrunkPort(Port):
+    vlan: int = 0
+
+
+class Rule(TypedDict):
+    port: int
+    since: datetime.date
+
+
+class Group(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid")
+
+    group_id: UUID = pydantic.Field(alias="groupId")
+    size: int = 0
+
+
+class Tidy(pydantic.BaseModel):
+    id: UUID
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def drop_nulls(cls, values):
+        return {key: value for key, value in dict(values).items() if value is not None}
+
+
+class Login(pydantic.BaseModel):
+    password: pydantic.SecretStr
+
+
+ID = uuid4()
+GOOD = [
+    (Port, Port(ID, 9000, bytes(range(256)))),
+    (Group, Group(groupId=ID)),
+    (Tidy, Tidy(id=ID)),
+    (Rule, {"port": 80, "since": datetime.date(2026, 1, 2)}),
+    (State, State.UP),
+    (Level, Level.HIGH),
+    (UUID, ID),
+    (datetime.datetime, datetime.datetime(2026, 1, 2, 3, 4, 5, 6)),
+    (datetime.datetime, datetime.datetime.fromisoformat("2026-01-02T03:04:05+05:30")),
+    (datetime.timedelta, datetime.timedelta(days=-1, microseconds=1)),
+    (Decimal, Decimal("0.10000000000000000000000000000001")),
+    (bytes, b"\xff\xfe\x00"),
+    (ipaddress.IPv6Address, ipaddress.IPv6Address("::1")),
+    (ipaddress.IPv4Network, ipaddress.IPv4Network("10.0.0.0/8")),
+    (set[UUID], {ID, uuid4()}),
+    (frozenset[int], frozenset({1, 2})),
+    (tuple[int, str], (1, "a")),
+    (dict[int, list[Port]], {7: [Port(ID)]}),
+    (list[Port | None], [None, Port(ID)]),
+    (int | str, "5"),
+    (int, 2**200),
+    (Literal["a", "b"], "b"),
+    (Annotated[int, pydantic.Field(gt=0)], 1),
+    (dict[str, Any], {"a": [1.5, None, {"b": True}]}),
+]
+
+
+def echo_api(annotation, result=lambda value: value):
+    class Echo(Api):
+        @rpc
+        def echo(self, value: annotation) -> annotation:
+            self.seen = value
+            return result(value)
+
+    return Echo
+
+
+@pytest.fixture
+def serve(memory_bus):
+    def serve(api):
+        memory_bus.serve("echo", endpoint := api())
+        return endpoint, memory_bus.client("echo")
+
+    return serve
+
+
+@pytest.mark.parametrize(("annotation", "value"), GOOD, ids=range(len(GOOD)))
+def test_a_value_arrives_equal_and_as_its_annotated_type(serve, annotation, value):
+    endpoint, client = serve(api := echo_api(annotation))
+    result = client.call(api.echo, value)
+    assert (result, type(result)) == (endpoint.seen, type(endpoint.seen)) == (value, type(value))
+
+
+def test_the_wire_is_plain_json_and_an_unknown_field_is_ignored(serve):
+    endpoint, client = serve(echo_api(Port))
+    sent = {"id": str(ID), "key": "-_8=", "of_the_next_release": 1}
+    assert client.call("echo", value=sent) == {
+        "id": str(ID),
+        "mtu": 1500,
+        "key": "-_8=",
+        "extra": None,
+    }
+    assert endpoint.seen == Port(ID, key=b"\xfb\xff")
+
+
+def test_a_model_keeps_its_own_config(serve):
+    _, client = serve(echo_api(Group))
+    assert client.call("echo", value={"groupId": str(ID)}) == {"groupId": str(ID), "size": 0}
+    with pytest.raises(InvalidArguments, match=r"value\.more: Extra inputs"):
+        client.call("echo", value={"groupId": str(ID), "more": 1})
+
+
+def test_under_any_a_tuple_arrives_as_a_list(serve):
+    _, client = serve(api := echo_api(Port))
+    assert client.call(api.echo, Port(ID, extra={"a": (1, 2)})).extra == {"a": [1, 2]}
+
+
+@pytest.mark.parametrize(
+    ("annotation", "plain", "path"),
+    [
+        *((int, wrong, "value: ") for wrong in ("5", 5.5, True, None)),
+        (str, 5, "value: "),
+        (bool, 1, "value: "),
+        (UUID, "p1", "value: "),
+        (State, "down", "value: "),
+        (list[Port], [{"id": str(ID)}, {"id": str(ID), "mtu": "9000"}], r"value\[1\]\.mtu: "),
+        (Port, {}, r"value\.id: "),
+        (Group, {"groupId": str(ID), "size": "5"}, r"value\.size: "),
+    ],
+)
+def test_the_server_refuses_an_argument_that_does_not_fit(serve, annotation, plain, path):
+    endpoint, client = serve(echo_api(annotation))
+    with pytest.raises(InvalidArguments, match=path):
+        client.call("echo", value=plain)
+    assert not hasattr(endpoint, "seen")
+
+
+UNSENDABLE = [
+    (int, True, ""),
+    (int, "5", ""),
+    (Port, Port(ID, mtu=True), r"\.mtu"),
+    (Port, Port("p1"), r"\.id"),
+    (Port, TrunkPort(ID, vlan=5), ""),
+    (Port, Port(ID, extra={"at": datetime.date.min}), r"\.extra\.at"),
+    (Port, Port(ID, extra={1: 2}), r"\.extra"),
+    (list[Any], [{1}], r"\[0\]"),
+    (Login, Login(password="hunter2"), r"\.password"),
+    (pydantic.SecretStr, pydantic.SecretStr("hunter2"), ""),
+    (UUID | str, str(ID), ""),
+    (float, math.nan, ""),
+    (list[float], [math.inf], r"\[0\]"),
+]
+
+
+@pytest.mark.parametrize(("annotation", "value", "path"), UNSENDABLE, ids=range(len(UNSENDABLE)))
+def test_an_argument_that_would_arrive_changed_is_refused(serve, annotation, value, path):
+    endpoint, client = serve(api := echo_api(annotation))
+    with pytest.raises((InvalidArguments, EncodeError), match=f"value{path}") as caught:
+        client.call(api.echo, value)
+    assert "hunter2" not in str(caught.value) and not hasattr(endpoint, "seen")
+
+
+@pytest.mark.parametrize(("annotation", "value", "path"), UNSENDABLE, ids=range(len(UNSENDABLE)))
+def test_a_result_that_would_arrive_changed_is_a_remote_error(memory_bus, annotation, value, path):
+    class Source(Api):
+        @rpc
+        def get(self) -> annotation:
+            return value
+
+    memory_bus.serve("source", Source())
+    with pytest.raises(RemoteError, match=f"the result{path}"):
+        memory_bus.client("source").call(Source.get)
+
+
+def test_a_result_from_an_untyped_server_is_checked_by_the_caller(memory_bus):
+    class Untyped:
+        @rpc
+        def echo(self, value):
+            return str(value)
+
+    memory_bus.serve("echo", Untyped())
+    client, api = memory_bus.client("echo"), echo_api(int)
+    with pytest.raises(RemoteError, match="the result: Input should be a valid integer"):
+        client.call(api.echo, 5)
+    assert isinstance(client.submit(api.echo, 5).exception(30), RemoteError)
+
+
+class Opaque:
+    pass
+
+
+@dataclass
+class Dangling:
+    other: "Undefined"  # noqa: F821
+
+
+@pytest.mark.parametrize("annotation", ["Undefined", Opaque, Dangling, Iterator[Opaque]], ids=str)
+def test_an_annotation_that_cannot_be_used_is_named_at_serve_and_at_the_call(
+    memory_bus, annotation
+):
+    api = echo_api(annotation)
+    with pytest.raises(ConfigError, match=r"Echo\.echo"):
+        memory_bus.serve("echo", api())
+    with pytest.raises(ConfigError, match=r"Echo\.echo"):
+        memory_bus.client("echo").call(api.echo, 1)
