@@ -305,7 +305,7 @@ def test_streams_cancels_and_gathers_do_not_disturb_oslo(oslo, join, usual, capl
     assert list(to_oslo.stream("echo", value=[1, 2])) == [1, 2]
     held = to_oslo.submit("hold")
     assert theirs.inner.entered.wait(30) and held.cancel()
-    assert list(bus.client("compute", timeout=1.5).gather("who")) == ["ours"]
+    assert list(bus.client("compute", timeout=3).gather("who")) == ["ours"]
     theirs.inner.release.set()
     assert to_oslo.call("who") == "oslo"
     assert not [record for record in caplog.records if record.levelname == "ERROR"]

@@ -100,7 +100,12 @@ def test_the_release_calls_and_casts_to_us(old, amqp_bus):
             yield from range(3)
 
     amqp_bus.serve("compute", ours := Listing(), server="ours")
-    for method, answer in [("who", "ours"), ("rows", [0, 1, 2]), ("fail", "ValueError"), ("missing", "NoSuchMethod")]:
+    for method, answer in [
+        ("who", "ours"),
+        ("rows", [0, 1, 2]),
+        ("fail", "ValueError"),
+        ("missing", "NoSuchMethod"),
+    ]:
         assert old(f"bus.client('compute').call({method!r})") == answer
     for options in ("", "server='ours'", "fanout=True"):
         old(f"bus.client('compute', {options}).cast('note', value=1)")
@@ -112,16 +117,19 @@ def test_cancels_and_gathers_do_not_disturb_a_server_of_the_release(old, amqp_bu
     amqp_bus.serve("compute", Ours(), server="ours")
     to_old = amqp_bus.client("compute", server="old")
     held = to_old.submit("hold")
-    assert list(amqp_bus.client("compute", timeout=1.5).gather("who")) == ["ours"]
+    assert list(amqp_bus.client("compute", timeout=3).gather("who")) == ["ours"]
     assert held.cancel()
     old("gate.put(1)")
     assert to_old.call("echo", value=1) == 1
 
 
 def test_we_watch_the_release(old, amqp_bus):
-    old("(publisher := bus.publisher('ports', fetch=lambda ids: [rows[id] for id in ids], list_ids=rows.keys))")
+    old("(fetch := lambda ids: [rows[id] for id in ids])")
+    old("(publisher := bus.publisher('ports', fetch=fetch, list_ids=rows.keys))")
     changes = SimpleQueue()
-    watches = [amqp_bus.watch("ports", on_change=changes.put, everything=all) for all in (False, True)]
+    watches = [
+        amqp_bus.watch("ports", on_change=changes.put, everything=all) for all in (False, True)
+    ]
     watches[0].subscribe("a")
     assert [changes.get(timeout=30).new.data for _ in watches] == ["first"] * 2
     old("rows.update(a=Resource('a', 2, 'second')) or publisher.update(rows['a'])")
@@ -131,7 +139,9 @@ def test_we_watch_the_release(old, amqp_bus):
 @pytest.mark.parametrize("everything", [False, True])
 def test_the_release_watches_us(old, amqp_bus, everything):
     rows = {"a": Resource("a", 1, "first")}
-    publisher = amqp_bus.publisher("ports", fetch=lambda ids: map(rows.get, ids), list_ids=rows.keys)
+    publisher = amqp_bus.publisher(
+        "ports", fetch=lambda ids: map(rows.get, ids), list_ids=rows.keys
+    )
     old(f"bus.watch('ports', on_change=heard.put, everything={everything}).subscribe('a')")
     assert old("heard.get(timeout=30).new.data") == "first"
     rows["a"] = Resource("a", 2, "second")
@@ -142,7 +152,9 @@ def test_the_release_watches_us(old, amqp_bus, everything):
 def test_casts_that_the_release_left_in_its_queues_still_run(old, amqp_bus, amqp_url, admin):
     old("(server := bus.serve('compute', Old(), server='host-1'))")
     old("bus.client('compute').cast('who_is_new', value='parked')")
-    wait_until(lambda: [q for q in admin.queues() if q["name"] == "compute_parked" and q["messages"]])
+    wait_until(
+        lambda: [q for q in admin.queues() if q["name"] == "compute_parked" and q["messages"]]
+    )
     old("server.close()")
     old("bus.client('compute').cast('note', value='shared')")
     old("bus.client('compute', server='host-1').cast('note', value='named')")

@@ -402,5 +402,10 @@ def test_call_prints_a_line_for_each_item_or_each_server(tools, amqp_connect, ru
     amqp_connect().serve("tools", Listing(), server="b")
     assert lines("call tools rows --stream --server b") == (0, [{"row": n} for n in range(3)])
     status, (first, second) = lines("call tools who --all")
-    assert (status, first["result"], second["server"], second["error"]) == (1, "a", "b", "RemoteError")
+    assert (status, first["result"], second["server"], second["error"]) == (
+        1,
+        "a",
+        "b",
+        "RemoteError",
+    )
     assert run("call tools who --all --stream")[0] == 2

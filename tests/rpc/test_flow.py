@@ -72,7 +72,11 @@ class World(RuleBasedStateMachine):
     def teardown(self):
         while self.sender.sent < self.sender.produced:
             self.send()
-        for queue, step in [(self.link, self.deliver), (self.buffered, self.consume), (self.credits, self.give_credit)]:
+        for queue, step in [
+            (self.link, self.deliver),
+            (self.buffered, self.consume),
+            (self.credits, self.give_credit),
+        ]:
             while queue:
                 step()
         is_complete = not self.has_failed and self.receiver.is_complete(self.sender.produced)

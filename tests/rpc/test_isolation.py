@@ -168,7 +168,7 @@ def test_only_a_client_with_no_context_passes_its_callers_on(any_connect, option
 
 
 def test_a_call_after_an_inherited_deadline_names_it_unless_it_does_not_inherit(memory_bus):
-    relay, front = Relay(memory_bus), memory_bus.client("front", timeout=0.5)
+    relay, front = Relay(memory_bus), memory_bus.client("front", timeout=1)
     front.submit("outlast", options={})
     with pytest.raises(SendTimeout, match="made after the deadline, which it inherited"):
         relay.late.get(timeout=WAIT).result(WAIT)

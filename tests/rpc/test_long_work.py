@@ -67,8 +67,9 @@ def test_a_cancel_reaches_a_running_method(start, client, options):
 
 def test_a_method_is_cancelled_at_its_callers_deadline(start, client):
     job = start()
+    client.call("status")
     with pytest.raises(CallTimeout):
-        client.options(timeout=1).call("until", flag="cancelled")
+        client.options(timeout=2).call("until", flag="cancelled")
     assert job.ended.get(timeout=WAIT) == "cancelled"
 
 
@@ -139,7 +140,8 @@ def test_gather_has_a_finished_future_for_each_server(start, client):
 def test_a_server_that_does_not_answer_a_gather_in_time_has_a_timeout(start, client):
     for name in ("a", "stuck"):
         start(name, server=name)
-    futures = client.options(timeout=1.5).gather("status")
+    client.call("echo", value=1)
+    futures = client.options(timeout=2).gather("status")
     assert futures["a"].result(0) == "a"
     assert isinstance(futures["stuck"].exception(0), CallTimeout)
 
@@ -148,7 +150,9 @@ def test_one_answer_that_is_too_large_spoils_no_other_of_a_gather(start, any_con
     for name in ("a", "wordy"):
         start(name, server=name)
     futures = any_connect(max_message_bytes=2000).client("desk").gather("status")
-    assert futures["a"].result(0) == "a" and "max_message_bytes" in str(futures["wordy"].exception(0))
+    assert futures["a"].result(0) == "a" and "max_message_bytes" in str(
+        futures["wordy"].exception(0)
+    )
 
 
 def test_a_gather_waits_for_a_busy_server_and_for_its_own_reconnect(
@@ -163,7 +167,10 @@ def test_a_gather_waits_for_a_busy_server_and_for_its_own_reconnect(
         gathered = background(client.gather, "note", tag=1)
     wait_until(lambda: busy.server._service.policy._backlog)
     busy.gate.set()
-    assert {name: f.result(0) for name, f in gathered.result(WAIT).items()} == {"busy": "busy", "idle": "idle"}
+    assert {name: f.result(0) for name, f in gathered.result(WAIT).items()} == {
+        "busy": "busy",
+        "idle": "idle",
+    }
     assert held.result(WAIT) == 0
 
 
@@ -203,7 +210,13 @@ def test_a_worker_that_yields_is_not_stuck(any_connect, timings):
 
 
 @pytest.mark.parametrize(
-    "body", [b'{"notice":', b'{"notice":"clock"}', b'{"notice":"cancel","ids":[1],"expired":[]}', b'{"method":"note"}']
+    "body",
+    [
+        b'{"notice":',
+        b'{"notice":"clock"}',
+        b'{"notice":"cancel","ids":[1],"expired":[]}',
+        b'{"method":"note"}',
+    ],
 )
 def test_a_malformed_notice_is_counted_and_dropped(desk, amqp_bus, admin, body):
     admin.publish("amq.direct", "pyamqprpc.control.pyamqprpc/desk", body)

@@ -26,7 +26,9 @@ class Delivered(HeldRequest):
         vars(self).update(facts)
 
     def again(self, **changes):
-        return Delivered(**vars(self) | {"revoked": False, "raised": False, "ending": None} | changes)
+        return Delivered(
+            **vars(self) | {"revoked": False, "raised": False, "ending": None} | changes
+        )
 
 
 class World(RuleBasedStateMachine):
@@ -164,7 +166,9 @@ class World(RuleBasedStateMachine):
 
     @rule(index=st.integers(0, 5))
     def cancel(self, index):
-        calls = [each for each in self.queued + self.deliveries if not (each.is_cast or each.ending)]
+        calls = [
+            each for each in self.queued + self.deliveries if not (each.is_cast or each.ending)
+        ]
         if calls:
             self.cancelled.add(id := calls[index % len(calls)].id)
             self.policy.cancel(id, expired=False)

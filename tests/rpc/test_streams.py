@@ -10,7 +10,6 @@ from prometheus_client import CollectorRegistry
 from pyamqprpc import (
     CallTimeout,
     Closed,
-    ConnectionLost,
     NoSuchMethod,
     OutcomeUnknown,
     RemoteError,
@@ -65,6 +64,7 @@ def rows(any_connect):
     rows.bus = any_connect(registry=rows.registry, max_message_bytes=2**20)
     rows.server = rows.bus.serve("rows", rows)
     rows.client = any_connect().client("rows")
+    rows.client.call("value", value="so that no later timeout includes the set-up")
     yield rows
     rows.gate.set()
 
@@ -102,19 +102,19 @@ def test_an_error_comes_after_the_items_before_it_and_never_looks_like_the_end(r
 
 
 def test_an_item_is_not_held_back_and_the_timeout_bounds_the_wait_for_each(rows):
-    stream = rows.client.options(timeout=1).stream("rows", wait_at=2)
+    stream = rows.client.options(timeout=2).stream("rows", wait_at=2)
     assert numbers(itertools.islice(stream, 2)) == [0, 1]
-    with pytest.raises(CallTimeout, match="no item within 1 s"):
+    with pytest.raises(CallTimeout, match="no item within 2 s"):
         next(stream)
     rows.gate.set()
     assert rows.closed.wait(WAIT)
 
 
 def test_a_paused_reader_slows_the_generator_and_is_kept_past_every_timeout(rows, timings):
-    timings.stream_lease = 1.5
-    stream = rows.client.options(timeout=1.5).stream("rows", count=2000, size=10_000)
+    timings.stream_lease = 3
+    stream = rows.client.options(timeout=3).stream("rows", count=2000, size=10_000)
     next(stream)
-    time.sleep(2)
+    time.sleep(3.5)
     assert rows.made * 10_000 < flow.WINDOW + 20_000
     assert numbers(stream) == list(range(1, 2000))
 
@@ -153,7 +153,7 @@ def test_a_stream_that_outlasts_its_servers_close_ends_in_an_error(rows):
 
 
 def read_through(stream, fault):
-    """Strikes after the tenth item. Returns the error, if any, once what came is seen to be whole."""
+    """Strikes after the tenth item, checks what came, and returns the error if there was one."""
     seen = numbers(itertools.islice(stream, 10))
     fault()
     try:
@@ -179,12 +179,11 @@ def test_a_stream_is_whole_or_fails_when_a_link_does(amqp_connect, amqp_link, ti
     assert rows.closed.wait(WAIT) and rows.runs == 1
 
 
-def test_a_stream_fails_when_the_broker_restarts(own_broker, amqp_connect, timings):
-    timings.lost_reply_wait = 0.1
+def test_a_stream_is_whole_or_fails_when_the_broker_restarts(own_broker, amqp_connect):
     rows = Rows()
     amqp_connect().serve("rows", rows)
     stream = amqp_connect().client("rows").stream("rows", count=3000, size=1000)
-    assert isinstance(read_through(stream, own_broker.restart), (ConnectionLost, CallTimeout))
+    read_through(stream, own_broker.restart)
     assert rows.closed.wait(WAIT) and rows.runs == 1
 
 

@@ -236,7 +236,9 @@ class Service:
         payload = job.incoming.payload
         job.method = method = self._dispatcher.find(payload)
         job.name, job.is_ping = method.name, method is self._dispatcher.ping
-        job.repeatable = "_stream" not in payload and (method.idempotent or payload.get("_idempotent") is True)
+        job.repeatable = "_stream" not in payload and (
+            method.idempotent or payload.get("_idempotent") is True
+        )
         method.check(payload.get("args", {}))
         if (size := len(job.delivery.body)) > self._host.limit:
             raise EncodeError(
