@@ -68,7 +68,7 @@ class Lifecycle:
 
     def holds_requests(self) -> bool:
         """Whether a server has unacked requests. It takes no lock, so the I/O thread may ask."""
-        return any(getattr(part, "_holds_requests", False) for part in self._parts.copy())
+        return any(isinstance(p, Server) and p._holds_requests for p in self._parts.copy())
 
     def require(self, *states: str) -> None:
         _forks.check()
@@ -242,4 +242,4 @@ def _after_fork() -> None:
         lifecycle._on_fork()
 
 
-_forks.on_fork(_after_fork)
+_forks.on_first_use(_after_fork)

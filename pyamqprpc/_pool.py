@@ -31,6 +31,14 @@ class Pool:
         self._inside = threading.local()  # a thread may run before it is in `_threads`
 
     @property
+    def size(self) -> int:
+        return self._size
+
+    @size.setter
+    def size(self, size: int) -> None:
+        self._size = size
+
+    @property
     def unfinished(self) -> int:
         return self._submitted - sum(self._finished)
 

@@ -22,7 +22,9 @@ _TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
 )
 _TLS_FILES = ("ssl_ca_file", "ssl_cert_file", "ssl_key_file")
-_TLS_VERSIONS = {"tlsv1_2": ssl.TLSVersion.TLSv1_2, "tlsv1_3": ssl.TLSVersion.TLSv1_3}
+_TLS_VERSIONS = dict.fromkeys(("1.2", "tlsv1_2"), ssl.TLSVersion.TLSv1_2) | dict.fromkeys(
+    ("1.3", "tlsv1_3"), ssl.TLSVersion.TLSv1_3
+)
 # These tune oslo's own threads, retries and private queues; none changes what a peer sees.
 _OSLO_ONLY = (
     "conn_pool_min_size",
@@ -120,15 +122,14 @@ def _merge(
     tls = query.flag("ssl", addresses[0].tls or (brokers.oslo and ssl_context is not None))
     if addresses[0].tls and not tls:
         raise ConfigError("the broker URL says both amqps:// and ssl=false")
-    if (query.text("rabbit_login_method") or "PLAIN").upper() not in ("PLAIN", "AMQPLAIN"):
-        raise ConfigError("rabbit_login_method in the broker URL must be PLAIN or AMQPLAIN")
+    external = _logs_in_by_certificate(query, tls and ssl_context is not None)
     if not query.flag("ssl_enforce_hostname_verification", True):
         raise ConfigError("only an ssl_context can turn ssl_enforce_hostname_verification off")
     heartbeat = query.number("heartbeat_timeout_threshold", query.number("heartbeat", heartbeat))
     settings = Settings(
-        addresses=tuple(replace(address, tls=tls) for address in addresses),
+        addresses=tuple(replace(address, tls=tls, external=external) for address in addresses),
         ssl_context=_tls_context(tls, ssl_context, query),
-        exchange=_checks.name("exchange", exchange, MAX_EXCHANGE_BYTES),
+        exchange=exchange_name(exchange),
         routing=routing,
         flags=_oslo_flags(queues, query) if brokers.oslo else _own_flags(queues or "durable"),
         heartbeat=_checks.whole("heartbeat", heartbeat, 1, 3600),
@@ -146,6 +147,14 @@ def _merge(
             where = "" if brokers.oslo else " with amqp:// (oslo's options need rabbit://)"
             raise ConfigError(f"the broker URL has {what}, which is not supported{where}")
     return settings
+
+
+def exchange_name(given: object) -> str:
+    """Check the name of an RPC exchange."""
+    name = _checks.name("exchange", given, MAX_EXCHANGE_BYTES)
+    if name.startswith("amq.") and name != "amq.topic":  # the others do not route by topic
+        raise ConfigError(f"exchange {name!r} cannot carry requests: amq.* names are the broker's")
+    return name
 
 
 def _middleware(what: str, given: Sequence[Middleware]) -> tuple[Middleware, ...]:
@@ -175,12 +184,32 @@ class _Query:
             raise ConfigError(f"{key} in the broker URL must be a whole number")
         return default if text is None else int(text)
 
+    def tls_version(
+        self, key: str, default: ssl.TLSVersion = ssl.TLSVersion.TLSv1_2
+    ) -> ssl.TLSVersion:
+        version = _TLS_VERSIONS.get((self.text(key) or default.name).lower())
+        if version is None:
+            raise ConfigError(f"{key} in the broker URL must be 1.2 or 1.3 (TLSv1_2 or TLSv1_3)")
+        return version
+
+
+def _logs_in_by_certificate(query: _Query, has_context: bool) -> bool:
+    method = (query.text("rabbit_login_method") or "PLAIN").upper()
+    if method not in ("PLAIN", "AMQPLAIN", "EXTERNAL"):
+        raise ConfigError(
+            "rabbit_login_method in the broker URL must be PLAIN, AMQPLAIN or EXTERNAL"
+        )
+    if method == "EXTERNAL" and not (has_context or query.unread.get("ssl_cert_file")):
+        raise ConfigError("the EXTERNAL login needs TLS with ssl_cert_file or an ssl_context")
+    return method == "EXTERNAL"
+
 
 def _tls_context(tls: bool, given: object, query: _Query) -> ssl.SSLContext | None:
     ca, cert, key = map(query.text, _TLS_FILES)
-    least = _TLS_VERSIONS.get((query.text("ssl_version") or "TLSv1_2").lower())
-    if least is None:
-        raise ConfigError("ssl_version in the broker URL must be TLSv1_2 or TLSv1_3")
+    least = max(query.tls_version("ssl_version"), query.tls_version("tls_minimum_version"))
+    most = query.tls_version("tls_maximum_version", ssl.TLSVersion.TLSv1_3)
+    if least > most:
+        raise ConfigError("tls_maximum_version in the broker URL is below the least version")
     if not tls:
         if given is not None or ca or cert or key:
             raise ConfigError("TLS settings need a broker URL with amqps:// or ssl=true")
@@ -190,8 +219,8 @@ def _tls_context(tls: bool, given: object, query: _Query) -> ssl.SSLContext | No
             raise ConfigError(
                 "ssl_context must be a client's ssl.SSLContext: see ssl.create_default_context"
             )
-        if ca or cert or key or least > ssl.TLSVersion.TLSv1_2:
-            raise ConfigError("give either ssl_context or ssl_* options in the URL, not both")
+        if ca or cert or key or (least, most) != (ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3):
+            raise ConfigError("give either ssl_context or TLS options in the URL, not both")
         return given
     if key and not cert:
         raise ConfigError("the broker URL has ssl_key_file but no ssl_cert_file")
@@ -202,7 +231,7 @@ def _tls_context(tls: bool, given: object, query: _Query) -> ssl.SSLContext | No
     except (OSError, ValueError) as error:
         files = ", ".join(filter(None, (ca, cert, key)))
         raise ConfigError(f"cannot load the TLS files {files}: {error}") from error
-    context.minimum_version = least
+    context.minimum_version, context.maximum_version = least, most
     return context
 
 

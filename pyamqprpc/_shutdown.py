@@ -116,7 +116,7 @@ class Shutdown:
 
     def wait_for_callbacks(self, caller: Caller) -> None:
         """The last step, once the bus counts as closed: callbacks and logs may be under way."""
-        caller.callbacks.join(max(self._work_time, self._join_time))
+        caller.join(max(self._work_time, self._join_time))
         _logs.flush(max(min(self._work_time, LOG_WAIT), self._join_time))
 
     def _set_timeout(self, timeout: float) -> None:

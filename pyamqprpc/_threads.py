@@ -1,6 +1,9 @@
 """The library's own threads. They are recognised by a mark, since users may rename a thread."""
 
+import contextlib
+import os
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +16,15 @@ def new(
     name: str, target: Callable[..., object], *args: Any, daemon: bool = True
 ) -> threading.Thread:
     """A thread called ``pyamqprpc-<name>``, which has not been started."""
-    thread = threading.Thread(target=target, args=args, name=f"pyamqprpc-{name}", daemon=daemon)
+    pid = os.getpid()
+
+    def run() -> None:
+        target(*args)
+        while os.getpid() != pid:  # a green thread in a forked child; `threading` has forgotten it
+            with contextlib.suppress(OSError):  # eventlet's news of the sockets that it once had
+                time.sleep(3600)
+
+    thread = threading.Thread(target=run, name=f"pyamqprpc-{name}", daemon=daemon)
     setattr(thread, _MARK, name)
     return thread
 

@@ -30,6 +30,7 @@ class Address:
     password: str = field(repr=False)
     vhost: str
     tls: bool
+    external: bool = False  # the client certificate is the login
 
     @property
     def in_memory(self) -> bool:

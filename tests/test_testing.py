@@ -13,6 +13,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
+from unittest import mock
 
 import pika
 import pytest
@@ -20,6 +21,7 @@ from prometheus_client import CollectorRegistry, Counter
 
 import pyamqprpc
 from pyamqprpc.testing import Broker, BrokerError, Proxy
+from tests.bus.helpers import Service
 from tests.kit import Admin, TlsBroker, metric, wait_until
 
 
@@ -105,6 +107,30 @@ class TestBroker:
         assert admin.vhost in listed
         assert other.vhost not in listed
 
+    def test_a_container_is_published_on_loopback_alone_and_removed_at_the_close(self, monkeypatch):
+        """The real testcontainers runs, with a stand-in for its Docker client."""
+        from docker.utils import convert_port_bindings
+        from testcontainers.core import container
+
+        client = mock.create_autospec(container.DockerClient)
+        client.return_value.client = mock.Mock()
+        monkeypatch.setattr(container, "DockerClient", client)
+        monkeypatch.setattr(container.c, "ryuk_disabled", True)
+        monkeypatch.setenv("PYAMQPRPC_TEST_BROKER", "docker")
+        made = client.return_value.create.return_value
+        made.status = "running"
+        made.exec_run.return_value = (0, b"json:NDI=\n")
+
+        broker = Broker("heartbeat = 5")
+        asked = client.return_value.create.call_args.kwargs
+        assert convert_port_bindings(asked["ports"]) == {
+            "5672/tcp": [{"HostIp": "127.0.0.1", "HostPort": str(broker.port)}]
+        }
+        assert [Path(path).read_text() for path in asked["volumes"]] == ["heartbeat = 5\n"]
+        assert broker.running and broker.eval("6 * 7") == 42
+        broker.close()
+        made.remove.assert_called_once()
+
     def test_bad_config_is_reported(self):
         with pytest.raises(BrokerError, match="no_such_setting"), Broker("no_such_setting = 1"):
             pass
@@ -165,6 +191,17 @@ class TestFixtures:
         with amqp_link.outage():
             wait_until(lambda: not amqp_bus.connected)
         assert amqp_bus.client("echo").call("echo", value=1) == 1
+
+    def test_the_memory_fixtures_share_a_url(self, memory_bus, memory_connect, memory_url):
+        memory_connect().serve("svc", Service())
+        assert memory_bus.client("svc").call("echo", value=1) == 1
+        assert memory_url in repr(memory_bus)
+
+    def test_current_request_works_in_a_request_block_and_not_after_it(self):
+        with pyamqprpc.testing.request(context={"user": "ann"}):
+            assert pyamqprpc.current_request().context == {"user": "ann"}
+        with pytest.raises(pyamqprpc.Error):
+            pyamqprpc.current_request()
 
     def test_a_run_that_does_not_ask_for_the_fixtures_does_not_import_them(self, spawn, tmp_path):
         (tmp_path / "test_plain.py").write_text(

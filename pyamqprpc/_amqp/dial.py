@@ -13,7 +13,7 @@ from typing import Any
 
 import pika
 from pika.adapters.utils.connection_workflow import AMQPConnectorException
-from pika.exceptions import AMQPError, ConnectionOpenAborted
+from pika.exceptions import AMQPError, AuthenticationError, ConnectionOpenAborted
 
 from pyamqprpc import _threads
 from pyamqprpc._clock import monotonic
@@ -30,6 +30,7 @@ _TLS_REFUSAL = re.compile(
     r"\[SSL(?!: (UNEXPECTED_EOF|TLSV1_ALERT_INTERNAL_ERROR|TLSV1_ALERT_USER_CANCELLED))"
 )
 _HINTS = {
+    "^AuthenticationError": "the broker does not offer that login method",
     "WRONG_VERSION_NUMBER|record layer failure": "does that port speak TLS?",
     "CERTIFICATE_REQUIRED|ALERT_UNKNOWN_CA|ALERT_BAD_CERT": "it needs a good client certificate",
     r"^(IncompatibleProtocol|FrameTooLarge)Error(?!.*\[SSL)": "does that port want TLS?",
@@ -93,13 +94,13 @@ def declare_on_own_connection(settings: Settings, address: Address, queue: Queue
 
 
 def _parameters(settings: Settings, address: Address, ip: str) -> Any:
-    context = settings.ssl_context
+    context, password = settings.ssl_context, pika.PlainCredentials(address.user, address.password)
     properties = {"product": "pyamqprpc", "version": __version__, "connection_name": settings.name}
     return pika.ConnectionParameters(
         host=ip,
         port=address.port,
         virtual_host=address.vhost,
-        credentials=pika.PlainCredentials(address.user, address.password),
+        credentials=pika.credentials.ExternalCredentials() if address.external else password,
         heartbeat=settings.heartbeat,
         ssl_options=pika.SSLOptions(context, address.host) if context else None,
         socket_timeout=5,
@@ -216,7 +217,7 @@ class _Race:
         self._failures[f"{host}: {cause}"] = None
         if rabbitmq.is_limit(cause):
             self._kinds.add(Failure.FULL)
-        elif rabbitmq.refuses_login(cause) or _TLS_REFUSAL.search(cause):
+        elif _is_refusal(error, cause):
             self._kinds.add(Failure.REFUSED)
             if self._first_connect:
                 patience = self._timings.dial_after_refusal
@@ -229,6 +230,11 @@ def _unwrap(error: Any) -> Any:
         error = error.args[0]
     error = getattr(error, "exceptions", [error])[-1]
     return getattr(error, "exception", error)
+
+
+def _is_refusal(error: Exception, cause: str) -> bool:
+    no_such_login = isinstance(error, AuthenticationError)
+    return no_such_login or rabbitmq.refuses_login(cause) or bool(_TLS_REFUSAL.search(cause))
 
 
 def _explain(error: Exception) -> str:

@@ -2,9 +2,13 @@
 
 import math
 
+from pyamqprpc._backoff import backoff
+
 from . import rabbitmq
 
-REMEMBERED = 300.0  # seconds, after which we may find out whether a limit has been lifted
+# A limit is forgotten after a while, since it may have been lifted; later each time that it recurs.
+FIRST_REMEMBERED, LONGEST_REMEMBERED = 60.0, 900.0
+RECOUNT = 2.0  # how long the broker may go on counting the channels of a connection that has ended
 FEWEST_CHANNELS = 4  # what a caller or one queue of a server needs
 
 
@@ -18,7 +22,8 @@ class Limits:
     def __init__(self) -> None:
         self.reason = ""  # the broker's words
         self._channels = self._consumers = math.inf
-        self._until = -math.inf
+        self._learnt_at = self._until = -math.inf
+        self._times = 0
 
     def channels(self, now: float) -> float:
         """How many one connection may have."""
@@ -33,12 +38,15 @@ class Limits:
         channels, consumers = rabbitmq.channel_limit(reason), rabbitmq.consumer_limit(reason)
         if channels is None and consumers is None:
             return False
-        self._channels, self._consumers = self.channels(now), self.consumers(now)
-        if channels is not None:
-            # Other connections count towards that limit too, so we may get fewer than it says.
-            most = min(channels, self._channels - 1, channels_open)
-            self._channels = max(most, min(channels, FEWEST_CHANNELS))
+        if now >= self._until:
+            self._channels = self._consumers = math.inf
+            self._times += 1
         if consumers is not None:
             self._consumers = consumers
-        self.reason, self._until = reason, now + REMEMBERED
+        if channels is not None and (self._channels == math.inf or now > self._learnt_at + RECOUNT):
+            # Other connections count towards that limit too, so we may get fewer than it says.
+            most = channels_open if self._channels == math.inf else self._channels - 1
+            self._channels, self._learnt_at = min(channels, max(most, FEWEST_CHANNELS)), now
+        self.reason = reason
+        self._until = now + backoff(self._times, FIRST_REMEMBERED, LONGEST_REMEMBERED)
         return True

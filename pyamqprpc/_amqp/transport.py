@@ -1,6 +1,5 @@
 """What carries the frames of a connection, and how its thread is woken while it waits for them."""
 
-import contextlib
 import socket
 from collections.abc import Callable
 from typing import Protocol
@@ -15,6 +14,7 @@ class Wakeup:
 
     def __init__(self) -> None:
         self._reader, self._writer = socket.socketpair()
+        self._reader.setblocking(False)
         self._writer.setblocking(False)
 
     def ring(self) -> None:
@@ -28,13 +28,16 @@ class Wakeup:
         return self._reader.fileno()
 
     def clear(self, *_: object) -> None:
-        self._reader.recv(4096)
+        try:  # noqa: SIM105 (this is the hot path)
+            self._reader.recv(4096)
+        except (BlockingIOError, TimeoutError):
+            pass  # eventlet shares its poller with a forked child, and so gives false alarms
 
     def wait(self, until: float) -> None:
         """Sleep until it is rung, or at most until this time."""
         self._reader.settimeout(min(max(0, until - monotonic()), LONGEST_SLEEP))
-        with contextlib.suppress(TimeoutError, BlockingIOError):
-            self.clear()
+        self.clear()
+        self._reader.setblocking(False)
 
     def close(self) -> None:
         self._reader.close()

@@ -1,10 +1,12 @@
-"""A throwaway RabbitMQ, and a link to it that can be made to fail.
+"""A throwaway RabbitMQ, a link to it that can be made to fail, and a request with no bus.
 
 The pytest fixtures built on these are in ``pyamqprpc.testing.plugin``.
 """
+
+from pyamqprpc._rpc.request import simulated_request as request
 
 from ._broker import Broker
 from ._node import BrokerError
 from ._proxy import Proxy
 
-__all__ = ["Broker", "BrokerError", "Proxy"]
+__all__ = ["Broker", "BrokerError", "Proxy", "request"]

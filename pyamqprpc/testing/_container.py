@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import tempfile
 from contextlib import ExitStack
-from typing import cast
+from typing import Any
 
 from ._node import TIMEOUT, BrokerError
 from ._ports import LOOPBACK
@@ -34,8 +34,9 @@ class ContainerNode:
         os.chmod(conf.name, 0o644)
         container = DockerContainer(IMAGE).with_env("RABBITMQ_NODENAME", self.name)
         container.with_volume_mapping(conf.name, "/etc/rabbitmq/conf.d/90-test.conf")
-        # Docker takes an (address, port) pair, which testcontainers passes on but does not declare.
-        container.with_bind_ports(5672, cast(int, (LOOPBACK, port)))
+        # `with_bind_ports` takes no address, and would open the broker to the whole network.
+        ports: dict[str, Any] = container.ports
+        ports["5672/tcp"] = (LOOPBACK, port)
         self._container = cleanup.enter_context(container).get_wrapped_container()
 
     def launch(self) -> None:

@@ -10,8 +10,10 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 import pyamqprpc
-from pyamqprpc import Closed, ConfigError, OutcomeUnknown, Resource, rpc
+from pyamqprpc import Closed, ConfigError, OutcomeUnknown, Resource, _shutdown, rpc
 from pyamqprpc._amqp.io_thread import IOThread
+from pyamqprpc._clock import monotonic
+from pyamqprpc._shutdown import Shutdown
 from tests.kit import metric, wait_until
 
 from .helpers import Service, library_threads, queue_names, within
@@ -237,3 +239,86 @@ def test_a_failed_connect_leaves_nothing(amqp_link):
     gc.collect()
     assert {id(each) for each in gc.get_objects() if type(each) is IOThread} <= links
     assert metric(registry, "client_calls_in_flight") == 0
+
+
+@pytest.mark.parametrize("closed", ["bus", "server"])
+def test_a_close_with_no_timeout_waits_for_a_method_however_long_it_takes(
+    memory_connect, monkeypatch, closed
+):
+    bus, service, later = memory_connect(), Service(), []
+    server = bus.serve("svc", service)
+    answer = memory_connect().client("svc").submit("hold")
+    assert service.entered.wait(30)
+
+    def clock():  # a day passes each time that the close looks
+        later.append(None)
+        return monotonic() + len(later) * 24 * 3600
+
+    wait_for_work = Shutdown._wait_for_work
+
+    def wait_for_days(self, done):
+        with monkeypatch.context() as patch:
+            patch.setattr(_shutdown, "monotonic", clock)
+            return wait_for_work(self, done)
+
+    monkeypatch.setattr(Shutdown, "_wait_for_work", wait_for_days)
+    with ThreadPoolExecutor(1) as pool:
+        closing = pool.submit((bus if closed == "bus" else server).close, timeout=None)
+        wait_until(lambda: len(later) > 6 or closing.done())
+        assert not closing.done()
+        service.release.set()
+        closing.result(30)
+    assert answer.result() == "released"
+
+
+def test_watches_and_publishers_close_with_no_timeout(memory_bus):
+    things = memory_bus.publisher("things", fetch=lambda ids: [])
+    watch = memory_bus.watch("things", on_change=print)
+    watch.close(timeout=None)
+    things.close(timeout=None)
+    for use in (things.flush, lambda: watch.subscribe("a")):
+        with pytest.raises(Closed):
+            use()
+
+
+def test_what_is_attached_to_a_bus_stops_while_it_can_still_publish(amqp_bus, listener):
+    things, lifecycle = amqp_bus.publisher("things"), amqp_bus._lifecycle
+
+    def last_event(seconds):
+        things.changed("a")
+
+    def detached(seconds):
+        things.changed("a")
+
+    lifecycle.attach(last_event)
+    lifecycle.attach(detached)
+    lifecycle.detach(detached)
+    amqp_bus.close()
+    assert listener.events == 1
+    with pytest.raises(Closed):
+        lifecycle.attach(last_event)
+
+
+def test_a_close_fails_no_call_where_queues_are_quorum_by_default(
+    amqp_broker, amqp_connect, amqp_url, admin, broker_major
+):
+    if broker_major < 4:
+        pytest.skip("this broker has no default queue type")
+    amqp_broker.ctl("update_vhost_metadata", admin.vhost, "--default-queue-type", "quorum")
+    url = amqp_url.replace("amqp://", "rabbit://") + "?amqp_durable_queues=true"
+    amqp_connect(url).serve("svc", Service())
+    assert {each["type"] for each in admin.queues() if each["name"] == "svc"} == {"quorum"}
+    bus, client, done = amqp_connect(url), amqp_connect(url).client("svc"), threading.Event()
+
+    def keep_calling():
+        while not done.is_set():
+            client.call("echo")
+
+    with ThreadPoolExecutor(16) as pool:
+        callers = [pool.submit(keep_calling) for _ in range(16)]
+        try:
+            for _ in range(10):
+                bus.serve("svc", Service()).close()
+        finally:
+            done.set()
+    assert [caller.exception() for caller in callers] == [None] * 16

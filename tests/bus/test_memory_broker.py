@@ -9,6 +9,7 @@ from pyamqprpc._amqp import frames, rabbitmq
 from pyamqprpc._amqp.confirms import ConfirmedPublisher
 from pyamqprpc._amqp.entities import Exchange, Queue, Refused
 from pyamqprpc._amqp.message import Message, PublishOutcome
+from pyamqprpc._amqp.rabbitmq import shielded_cancel
 from pyamqprpc._clock import monotonic
 from tests.kit import wait_until
 
@@ -197,3 +198,12 @@ def test_a_consumer_that_expects_a_cancel_keeps_its_channel(peer, any_connect):
     peer.consume("q", on_cancel=lambda: cancels.append(peer.channel.error))
     Peer(any_connect()).delete_queue("q")
     assert wait_until(lambda: cancels) == [None]
+
+
+@pytest.mark.parametrize(
+    "arguments", [{}, rabbitmq.queue_type(quorum=False)], ids=["none", "classic"]
+)
+def test_a_classic_queue_is_known_to_need_no_shield_whatever_type_it_states(peer, arguments):
+    described = Queue("q", durable=True, arguments=arguments)
+    peer.queue("q")
+    assert not peer.run(lambda _: shielded_cancel.is_needed(peer.io.connection, described))

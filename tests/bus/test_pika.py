@@ -5,9 +5,11 @@ import socket
 import pika
 import pytest
 from pika import frame, spec
-from pika.adapters.select_connection import PollEvents
+from pika.adapters.select_connection import IOLoop, PollEvents
 
 from pyamqprpc._amqp import frames
+from pyamqprpc._amqp.pika_adapter import LoopTimers
+from pyamqprpc._amqp.tasks import Timer
 from tests.kit import wait_until
 
 from .helpers import descriptors
@@ -178,3 +180,16 @@ def test_our_frames_are_pikas(size):
     assert frames.ack(7, 2**40, True) == frame.Method(7, spec.Basic.Ack(2**40, True)).marshal()
     returned = frame.Method(7, spec.Basic.Return(312, "NO_ROUTE", "ex", key)).marshal()[7:-1]
     assert frames.read_returned_key(returned) == key.encode()
+
+
+def test_the_loop_takes_its_timers_from_the_object_that_we_put_in():
+    loop, heard = IOLoop(), []
+    timers = LoopTimers(loop)
+    loop.activate_poller()
+    loop.remove_timeout(loop.call_later(0, lambda: heard.append("removed")))
+    assert isinstance(loop.call_later(0, lambda: heard.append("timer")), Timer)
+    timers.get_remaining_interval = lambda: heard.append("asked") or 0
+    loop.poll()
+    loop.process_timeouts()
+    loop.close()
+    assert heard == ["asked", "timer"]

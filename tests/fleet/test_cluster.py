@@ -157,6 +157,25 @@ def test_each_node_is_killed_in_turn_and_then_all_three(cluster):
         source.await_agreement(watches)
 
 
+def test_a_fanout_cast_reaches_a_server_whose_first_node_is_down(cluster):
+    stays, moves = Ledger(), Ledger()
+    with ExitStack() as stack:
+        near, far = (
+            stack.enter_context(
+                pyamqprpc.connect(urls, queues="quorum", registry=CollectorRegistry())
+            )
+            for urls in (cluster.urls[:1], cluster.urls[::-1])
+        )
+        near.serve("agents", stays)
+        server = far.serve("agents", moves)
+        everyone = near.client("agents", fanout=True, timeout=30)
+        cluster.nodes[2].kill()
+        wait_until(lambda: far._lifecycle.caller().io.generation > 1 and server.ready, PATIENCE)
+        everyone.cast("run", id="while it is down")
+        wait_until(lambda: stays.ran and moves.ran)
+        assert stays.ran == moves.ran == ["while it is down"]
+
+
 def has_whole_queues(node):
     """Whether losing one more node would leave each quorum queue its majority."""
     return node.eval("rabbit_quorum_queue:list_with_minimum_quorum() == []")

@@ -1,5 +1,6 @@
 """TLS, against a real broker with a private CA that demands a client certificate."""
 
+import shutil
 import subprocess
 
 import pytest
@@ -17,13 +18,23 @@ pytestmark = pytest.mark.xdist_group("tls")
 
 @pytest.fixture(scope="module")
 def broker(certificates):
-    with TlsBroker(certificates, require_client_certificate=True) as broker:
+    config = (
+        "auth_mechanisms.1 = PLAIN\nauth_mechanisms.2 = EXTERNAL\nssl_cert_login_from = common_name"
+    )
+    with TlsBroker(certificates, require_client_certificate=True, config=config) as broker:
         yield broker
 
 
 @pytest.fixture
 def good(certificates):
     return certificates.context(client=certificates.client)
+
+
+def files(certificates, client=None):
+    """The options of a URL for our CA and a client certificate."""
+    client = client or certificates.client
+    key = client.with_suffix(".key")
+    return f"ssl_ca_file={certificates.ca}&ssl_cert_file={client}&ssl_key_file={key}"
 
 
 def connect(url, **options):
@@ -47,10 +58,8 @@ def test_calls_large_and_small_and_a_reconnect(broker, good):
 
 @pytest.mark.parametrize("start", ["amqps://{}?", "rabbit://{}?ssl=1&amqp_durable_queues=1&"])
 def test_tls_files_can_be_named_in_the_url(broker, certificates, start):
-    client = certificates.client
     url = start.format(broker.tls_url.removeprefix("amqps://"))
-    url += f"ssl_ca_file={certificates.ca}&ssl_cert_file={client}"
-    with connect(f"{url}&ssl_key_file={client.with_suffix('.key')}") as bus:
+    with connect(url + files(certificates)) as bus:
         bus.serve("files", Ours())
         assert bus.client("files").call("who") == "ours"
 
@@ -90,3 +99,49 @@ def test_a_host_that_stalls_in_the_handshake_is_passed_over(broker, good):
         urls = [stalled.url, stalled.url, broker.tls_url]
         with connect(urls, ssl_context=good, connect_timeout=15) as bus:
             assert bus.connected
+
+
+def test_tls_files_are_read_again_for_each_attempt(broker, certificates, tmp_path, caplog):
+    def install(client):
+        for suffix in (".pem", ".key"):
+            shutil.copy(client.with_suffix(suffix), tmp_path / f"client{suffix}")
+
+    install(certificates.client)
+    url = f"{broker.tls_url}?{files(certificates, tmp_path / 'client.pem')}"
+    with connect(url) as bus:
+        io, admin = bus._lifecycle.caller().io, Admin(broker, broker.url)
+        (tmp_path / "client.key").write_text("caught in the middle of a renewal")
+        wait_until(admin.connections)
+        admin.close_connections()
+        wait_until(lambda: io.generation == 2)
+        assert "using the last URL and TLS files" in caplog.text
+
+        install(certificates.wrong_client)
+        wait_until(lambda: admin.close_connections() or "client certificate" in io.why_unsent())
+        install(certificates.client)
+        wait_until(lambda: bus.connected)
+
+
+@pytest.mark.parametrize(
+    ("option", "version"),
+    [("tls_minimum_version=1.3", "TLSv1.3"), ("tls_maximum_version=1.2", "TLSv1.2")],
+)
+def test_the_url_can_bound_the_version_of_tls(broker, certificates, option, version):
+    with connect(f"{broker.tls_url}?{files(certificates)}&{option}") as bus:
+        assert bus._lifecycle.caller().io.connection.transport._socket.version() == version
+
+
+def test_a_client_certificate_can_be_the_login_where_the_broker_offers_that(broker, certificates):
+    url = f"amqps://localhost:{broker.tls_port}?{files(certificates)}&rabbit_login_method=external"
+    with pytest.raises(ConfigError, match="does not offer that login"):
+        connect(url)
+    broker.eval(
+        "Plugin = rabbitmq_auth_mechanism_ssl, File = rabbit_plugins:enabled_plugins_file(),"
+        "ok = rabbit_file:write_term_file(File, [[Plugin]]), rabbit_plugins:ensure(File), ok"
+    )
+    broker.ctl("add_user", "client", "unused")
+    broker.ctl("set_permissions", "client", ".*", ".*", ".*")
+    with connect(url) as bus:
+        bus.serve("external", Ours())
+        assert bus.client("external").call("who") == "ours"
+        assert "client" in {each["user"] for each in Admin(broker, broker.url).connections()}

@@ -48,6 +48,7 @@ def refusal(url, **options):
         "AMQP://ann:pw@MQ/prod",
         "rabbit://ann:pw@mq/prod",
         "kombu://ann:pw@mq/prod",
+        "pyamqp://ann:pw@mq/prod",
         "  amqp://ann:pw@mq/prod\r\n",
         "\ufeffamqp://ann:pw@mq/prod\xa0\u200b",
         '"amqp://ann:pw@mq/prod"',
@@ -158,7 +159,10 @@ def test_each_part_of_a_url_is_read(url, field, value):
         ("amqp://mq?amqp_durable_queues=true", "need rabbit://"),
         ("rabbit://mq?amqp_durable_queue=true", "'amqp_durable_queue'"),
         ("rabbit://mq?kombu_compression=gzip", "'kombu_compression'"),
-        ("rabbit://mq?rabbit_login_method=EXTERNAL", "PLAIN"),
+        ("rabbit://mq?rabbit_login_method=RABBIT-CR-DEMO", "PLAIN"),
+        ("amqps://mq?rabbit_login_method=EXTERNAL", "ssl_cert_file"),
+        ("amqps://mq?tls_minimum_version=1.1", "1.2 or 1.3"),
+        ("amqps://mq?tls_minimum_version=1.3&tls_maximum_version=1.2", "below"),
         ("rabbit://mq?rabbit_quorum_queue=1&amqp_auto_delete=1", "amqp_auto_delete"),
         ("rabbit://mq?rabbit_quorum_delivery_limit=-1", "whole number"),
         ("amqp://mq?heartbeat=ten", "whole number"),
@@ -185,6 +189,10 @@ def test_a_bad_url_names_its_cause_and_no_password(url, cause):
         ("amqp://mq", {"ssl_context": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}, "amqps://"),
         ("amqps://mq", {"ssl_context": ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)}, "a client's"),
         ("amqps://mq", {"ssl_context": "ca.pem"}, "SSLContext"),
+        ("amqp://mq", {"exchange": "amq.direct"}, "cannot carry requests"),
+        ("amqp://mq", {"exchange": "amq.fanout"}, "cannot carry requests"),
+        ("amqp://mq", {"server_middleware": print}, "server_middleware must be a list"),
+        ("amqp://mq", {"client_middleware": ["print"]}, "client_middleware must be a list"),
         ("rabbit://mq?rabbit_quorum_queue=true", {"queues": "durable"}, "asks for quorum"),
         ("rabbit://mq?amqp_durable_queues=false", {"queues": "durable"}, "asks for transient"),
     ],
@@ -200,6 +208,11 @@ def test_options_in_the_url_become_settings():
     assert context.minimum_version == ssl.TLSVersion.TLSv1_3
     for queues, option in (("durable", "amqp_durable_queues"), ("quorum", "rabbit_quorum_queue")):
         assert read("rabbit://mq", queues=queues).flags == read(f"rabbit://mq?{option}=on").flags
+
+
+def test_a_failover_list_of_kombus_is_read_as_plain_amqp():
+    settings = read("pyamqp://ann:pw@one//;pyamqp://ann:pw@two//")
+    assert (settings.brokers, settings.flags) == ("one:5672, two:5672", read("amqp://mq").flags)
 
 
 def test_the_default_is_the_environment_and_then_localhost(monkeypatch):

@@ -205,6 +205,28 @@ class Admin:
             f'{_binary(user)}, {self._vhost}, {patterns}, <<"test">>)'
         )
 
+    def set_topic_permissions(self, url, exchange, *, write):
+        """Let the user of this URL publish to a topic exchange only with these keys."""
+        texts = ", ".join(map(_binary, [urlsplit(url).username, self.vhost, exchange, write, ".*"]))
+        self.broker.eval(
+            f'ok = rabbit_auth_backend_internal:set_topic_permissions({texts}, <<"test">>)'
+        )
+
+    def limit_channels(self, url, most):
+        """Limit the user of this URL."""
+        self.broker.eval(
+            f"ok = rabbit_auth_backend_internal:set_user_limits({_binary(urlsplit(url).username)},"
+            f'#{{<<"max-channels">> => {most}}}, <<"test">>)'
+        )
+
+    def limit_vhost(self, **limits):
+        """Set the most `queues` or `connections` that the vhost may have."""
+        pairs = ", ".join(f'{{<<"max-{kind}">>, {most}}}' for kind, most in limits.items())
+        self.broker.eval(
+            f'ok = rabbit_runtime_parameters:set_any({self._vhost}, <<"vhost-limits">>,'
+            f'<<"limits">>, [{pairs}], none)'
+        )
+
     def _list_processes(self, pids, info, items):
         # One that ends while it is being asked is left out.
         return self._list(

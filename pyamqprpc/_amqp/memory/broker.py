@@ -123,6 +123,7 @@ class Broker:
         _require_same(self._exchanges.setdefault(wanted.name, Exchange(wanted)).declared, wanted)
 
     def declare_queue(self, wanted: entities.Queue, session: object) -> Queue:
+        wanted = wanted._replace(arguments=rabbitmq.queue_type(quorum=False) | {**wanted.arguments})
         if wanted.name not in self._queues:
             rules, owner = rabbitmq.queue_rules(wanted.arguments), wanted.exclusive and session
             self._queues[wanted.name] = Queue(wanted, rules, owner or None, self._now)

@@ -56,6 +56,17 @@ def differs_in_durability(text: str) -> bool:
     return "inequivalent arg 'durable'" in text
 
 
+def has_no_type(text: str) -> bool:
+    """Whether a declare failed because the existing queue states no type, and so is classic."""
+    return bool(re.search("inequivalent arg 'x-queue-type'.* but current is none", text))
+
+
+def consumer_timeout(text: str) -> float | None:
+    """The seconds for which a delivery may be held, if exceeding them closed the channel."""
+    match = re.search(r"Timeout value used: (\d+) ms", text)
+    return int(match[1]) / 1000 if match else None
+
+
 def lacks_exchange(text: str) -> bool:
     """Whether a publishing channel was closed because its exchange is gone."""
     return "NOT_FOUND" in text

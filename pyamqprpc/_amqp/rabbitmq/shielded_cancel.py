@@ -25,14 +25,19 @@ FILL_ROUNDS, FILL_WAIT = 4, 0.5
 
 
 async def is_needed(connection: Connection, queue: Queue) -> bool:
-    """Whether it may be a quorum queue. An existing queue may differ from the one described."""
+    """Whether it may be a quorum queue. An existing queue may differ from the one described.
+
+    A declare that states no type matches the vhost's default, so this one asks for a classic queue.
+    """
     if rabbitmq.is_quorum(queue.arguments):
         return True
+    classic = {**queue.arguments, **rabbitmq.queue_type(quorum=False)}
     try:
         if queue.durable:
-            await connection.declare(queue)
+            await connection.declare(queue._replace(arguments=classic))
     except Refused as refusal:
-        return not rabbitmq.differs_in_durability(str(refusal))  # quorum queues are all durable
+        text = str(refusal)  # quorum queues are all durable, and all state their type
+        return not (rabbitmq.differs_in_durability(text) or rabbitmq.has_no_type(text))
     return False
 
 
