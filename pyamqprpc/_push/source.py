@@ -24,7 +24,7 @@ class Source:
 
     def read(self, ids: list[str]) -> dict[str, Value]:
         """An id that is left out counts as deleted, so any odd answer is an error."""
-        assert self.fetch
+        assert self.fetch is not None
         asked, values = self._parse(ids), dict[str, Value]()
         for resource in items("fetch", self.fetch(list(asked.values()))) if asked else ():
             if not isinstance(resource, Resource):

@@ -15,6 +15,9 @@ class WatchTimings:
 
     # Watching
     second_fetch_after: float = 1.0  # in a cluster, a new binding takes a moment to reach all nodes
-    resync_jitter: float = 3.0
+    resync_jitter: float = 3.0  # also the step of the pause after a publisher's repeated loss
+    max_backlog_events: int = 10_000  # in the event queue; a watcher resyncs rather than reach it
+    max_backlog_bytes: int = 64 * 2**20  # or four times `max_message_bytes`, if that is more
+    racing_binds: float = 500.0  # a second, while the broker deletes another queue's bindings
     max_fetch_backoff: float = 5.0
     fetch_timeout: float = 15.0  # at first; it doubles each time that it runs out

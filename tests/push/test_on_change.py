@@ -3,6 +3,7 @@
 import itertools
 import queue
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -87,3 +88,78 @@ def test_close_waits_for_a_running_handler_but_only_until_its_timeout(scene):
     threading.Timer(0.1, release.set).start()
     watch.close()
     assert steps == ["in", "out"]
+
+
+def test_wait_handled_waits_for_the_handler_to_succeed_also_for_a_removal(scene):
+    firewall, broken = {}, threading.Event()
+
+    def on_change(change):
+        if broken.is_set():
+            raise OSError("the firewall is busy")
+        firewall[change.id] = change.new
+
+    watch = scene.watch(on_change=on_change)
+    assert watch.wait_handled()
+    assert firewall == scene.source.rows
+    broken.set()
+    del scene.source.rows["a"]
+    watch.resync()
+    assert watch.wait_synced()
+    assert not watch.wait_handled(0.2)
+    broken.clear()
+    assert watch.wait_handled()
+    assert firewall["a"] is None
+
+
+def test_wait_handled_does_not_wait_for_changes_that_come_after_the_sync(scene):
+    def on_change(change):
+        """Another change is always waiting by the time that it returns."""
+        newer = scene.update("a")
+        wait_until(lambda: stop.is_set() or watch.get("a") == newer)
+
+    stop = threading.Event()
+    watch = scene.watch("", on_change=on_change)
+    watch.subscribe("a")
+    assert watch.wait_handled()
+    stop.set()
+    watch.close()
+
+
+def test_wait_handled_returns_false_at_once_inside_the_handler(scene):
+    results = queue.Queue()
+    watch = scene.watch("", on_change=lambda change: results.put(watch.wait_handled(200)))
+    watch.subscribe("a")
+    assert results.get(timeout=30) is False
+
+
+def test_wait_handled_ends_when_the_failing_id_is_unsubscribed_or_the_watch_closes(scene):
+    watch = scene.watch("a", on_change=lambda change: 1 / 0)
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(watch.wait_handled)
+        watch.unsubscribe("a")
+        assert waiting.result(30)
+        watch.subscribe("b")
+        waiting = pool.submit(watch.wait_handled)
+        watch.close()
+        assert isinstance(waiting.exception(30), Closed)
+
+
+def test_functions_that_are_falsy_are_still_called(scene):
+    class Falsy:
+        def __init__(self, function):
+            self.function = function
+
+        def __bool__(self):
+            return False
+
+        def __call__(self, *args):
+            return self.function(*args)
+
+    functions = {name: Falsy(function) for name, function in scene.source.functions.items()}
+    scene.connect().publisher("groups", **functions)
+    served = scene.agent.watch("groups", everything=True, on_change=Falsy(scene.changes.append))
+    own = scene.agent.watch("unserved", everything=True, **functions)
+    assert served.wait_handled() and own.wait_handled()
+    assert (
+        {change.id: change.new for change in scene.changes} == own.snapshot() == scene.source.rows
+    )

@@ -108,7 +108,7 @@ def test_bad_ids_revisions_and_data_are_refused_with_the_reason(routed):
     assert publisher.flush()
 
 
-def test_a_publisher_that_may_not_publish_is_told_at_once(scene, admin):
+def test_a_publisher_that_may_not_publish_raises_a_config_error_at_once(scene, admin):
     with pytest.raises(ConfigError, match="pyamqprpc.groups"):
         scene.connect(admin.add_user(write=r"^(will_|amq\.)")).publisher("groups")
 

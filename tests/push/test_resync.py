@@ -8,6 +8,7 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 from pyamqprpc import Change, Resource
+from pyamqprpc._clock import monotonic
 from pyamqprpc.testing import Proxy
 from tests.kit import metric, wait_until
 
@@ -352,4 +353,52 @@ def test_a_rebind_notice_that_crosses_a_refused_bind_still_ends_in_sync(scene):
     for count in range(1, 60):
         link.soon(cross)
         wait_until(lambda: scene.resyncs() == {"exchange_lost": count})  # noqa: B023
+    assert watch.wait_synced()
+
+
+def test_a_publisher_whose_will_died_with_its_node_announces_its_return(scene, amqp_url, admin):
+    with Proxy(amqp_url) as link, scene.connect(link.url) as bus:
+        bus.publisher("groups")
+        watch = scene.watch(served=False)
+        link.silence()
+        admin.delete_queue(*[q["name"] for q in admin.queues() if q["name"].startswith("will_")])
+        missed = scene.change_silently()
+        link.cut()
+        link.restore()
+        scene.expect(watch, missed)
+        assert scene.resyncs() == {"publisher_lost": 1}
+
+
+def test_resync_notices_in_a_row_are_merged_while_the_watch_is_not_synced(scene, admin, timings):
+    watch = scene.watch(served=False)
+
+    def announce(count):
+        admin.publish("amq.direct", "pyamqprpc.resync.pyamqprpc.groups", {"kind": "resync"})
+        wait_until(lambda: scene.resyncs() == {"publisher_lost": count})
+
+    announce(1)
+    settle(watch)
+    timings.resync_jitter = 1000
+    asked = len(scene.source.asked)
+    for count in range(2, 6):
+        announce(count)
+    assert not watch.synced
+    assert watch._cache.schedule.due(0) > monotonic() + 900
+    assert len(scene.source.asked) == asked
+
+
+def test_a_large_watch_binds_again_only_once_the_broker_has_deleted_its_old_queue(
+    scene, admin, timings
+):
+    def event_queues():
+        return [q["name"] for q in admin.queues() if q["name"].startswith("events_")]
+
+    timings.racing_binds = 0.01  # so that four ids make a large watch
+    watch = scene.watch(served=False)
+    old = event_queues()
+    scene.link.drop_client_side()
+    wait_until(lambda: scene.metric("reconnects_total"))
+    assert not watch.wait_synced(0.6)
+    assert event_queues() == old
+    admin.delete_queue(*old)
     assert watch.wait_synced()

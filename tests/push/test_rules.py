@@ -5,10 +5,11 @@ import tracemalloc
 
 import pytest
 
-from pyamqprpc._push.labels import EVERYTHING
+from pyamqprpc._push.labels import EVERYTHING, Selector
 from pyamqprpc._push.resource import Value
 from pyamqprpc._push.watching.cache import Answer, Cache
 from pyamqprpc._push.watching.changes import Changes
+from pyamqprpc._push.watching.pacing import NoticePacer
 from pyamqprpc._push.watching.schedule import CHUNK
 from pyamqprpc._push.watching.store import Selection
 from pyamqprpc._timings import Timings
@@ -45,13 +46,16 @@ def test_a_find_of_the_audit_is_no_repair_if_its_event_can_no_longer_come(excuse
 def fill(cache, source, now=0.0, bad=(), until=math.inf):
     """Bind and fetch until nothing is left to do. Returns what was asked for, and when."""
     asked = []
-    while cache.schedule.take_unbound():
-        cache.schedule.bound(now)
     while now < until:
+        while cache.schedule.take_unbound():
+            cache.schedule.bound(now)
         if query := cache.schedule.next_query(now):
             asked.append((now, query.ids))
             if set(bad).intersection(query.ids):
                 cache.schedule.failed(now)
+            elif query.selector:
+                label = query.selector.label
+                cache.listed([id for id, v in source.items() if label in ("", *v.labels)], now)
             else:
                 cache.fetched(Answer(source), now)
         else:
@@ -139,6 +143,68 @@ def test_notices_that_keep_coming_do_not_put_off_a_resync():
         cache.schedule.delay_resync(now + 3, now)
         assert not cache.schedule.next_query(now)
     assert cache.schedule.next_query(13)
+
+
+def test_resyncs_for_notices_in_a_row_wait_ever_longer_until_a_quiet_minute():
+    pacer, now, pauses = NoticePacer(), 0, []
+    for _ in range(7):
+        start = pacer.start_at(now, 3, jitter=1)
+        assert pacer.start_at(now + 0.5, 3, jitter=2) == start
+        pauses.append(start - now - 1)
+        now = start
+    assert pauses == [0, 3, 6, 12, 24, 30, 30]
+    assert pacer.start_at(now + 61, 3, jitter=1) == now + 62
+
+
+def test_neither_listings_nor_fetches_can_starve_the_other():
+    cache = subscribed("a")
+    fill(cache, {})
+    cache.subscribe([Selector(f"net={n}") for n in range(3)], 10)
+    cache.schedule.take_unbound()
+    cache.schedule.bound(10)
+    listings = []
+    for _ in range(6):
+        cache.event("a", None, (), 10)
+        listings.append(cache.schedule.next_query(10).selector is not None)
+        cache.listed([], 10) if listings[-1] else cache.fetched(Answer({}), 10)
+    assert listings == [True, False] * 3
+
+
+def test_a_resource_that_leaves_is_forgotten_although_it_keeps_changing():
+    cache = subscribed([Selector("host=1")])
+    fill(cache, {"a": Value(1, "1", ("host=1",))})
+    for revision in (2, 4):
+        cache.event("a", Value(revision, "1", ("host=2",)), ("host=2",), 10)
+        cache.schedule.next_query(10)
+        cache.event("a", Value(revision + 1, "1", ("host=2",)), ("host=2",), 10)
+        cache.fetched(Answer({"a": Value(revision, "1", ("host=2",))}), 10)
+    assert cache.store.entries == {}
+    assert cache.take_dropped() == ["a"]
+
+
+def test_a_labels_first_listing_refreshes_labels_that_an_old_publisher_left_unknown():
+    cache = subscribed("a")
+    fill(cache, {"a": Value(1, "1", ("host=1",))})
+    cache.audit()
+    cache.schedule.next_query(10)
+    cache.fetched(Answer({"a": Value(2, "2")}, knows_labels=False), 10)
+    cache.subscribe([Selector("host=1")], 10)
+    fill(cache, {"a": Value(2, "2", ("host=2",))}, 10)
+    assert cache.store.values([Selector("host=1")]) == []
+
+
+def test_changes_count_as_handled_only_once_the_handler_has_returned():
+    changes = Changes()
+    changes.note("a", None, Value(1, "1"))
+    changes.take(0)
+    changes.note("a", Value(1, "1"), Value(2, "2"))
+    changes.note("b", None, Value(1, "1"))
+    changes.failed(0)
+    assert not changes.all_handled(1)
+    assert changes.take(0).new == Value(2, "2")
+    changes.handled()
+    assert changes.all_handled(2)
+    assert not changes.all_handled(3)
 
 
 def test_a_failing_handler_is_retried_ever_later_until_a_new_state_comes():

@@ -404,3 +404,25 @@ def test_closing_ends_waits_and_threads_and_frees_the_cache(scene):
     wait_until(lambda: not [t for t in threading.enumerate() if t.name.startswith(ours)])
     del watch, waits
     wait_until(lambda: (gc.collect(), freed() is None)[1], timeout=5)
+
+
+def test_closed_watches_of_many_types_leave_no_channel_or_binding(routed, admin):
+    def watch_and_close(type):
+        with routed.agent.watch(type, fetch=lambda ids: [], list_ids=lambda host: []) as watch:
+            watch.subscribe("a", host="h1")
+            assert watch.wait_synced()
+
+    def held():
+        queues = [b for b in admin.bindings() if b["destination_name"].startswith("events_")]
+        return len(admin.channels()), len(queues)
+
+    kept = routed.watch(served=False)
+    before = wait_until(lambda: (first := held()) == held() and first)
+    for type in [*"abcdefgh", *"aaaa", "groups"]:
+        watch_and_close(type)
+    wait_until(lambda: held() == before)
+    routed.expect_push(kept, routed.connect().publisher("groups"))
+    kept.close()
+    wait_until(lambda: not [q for q in admin.queues() if q["name"].startswith("events_")])
+    wait_until(lambda: not [e for e in admin.exchanges() if e["name"].startswith("events_")])
+    routed.expect_push(routed.watch())

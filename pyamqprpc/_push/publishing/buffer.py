@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from pyamqprpc import _logs
 from pyamqprpc._amqp.confirms import ConfirmedPublisher
@@ -30,13 +30,17 @@ class EventBuffer:
     Events are numbered, so a flush waits only for those before it. Only the I/O thread uses it.
     """
 
-    def __init__(self, io: IOThread, route: Route) -> None:
+    def __init__(self, io: IOThread, route: Route, on_covered: Callable[[], None]) -> None:
+        """``on_covered`` is called once our death would be announced, or would lose nothing."""
         self.io = io
         self.closed = threading.Event()
         self._route = route
         self._publisher = ConfirmedPublisher(io, route.exchange.name, self._prepare)
         self._probe = WholeTypeProbe(io, route, self._publisher)
-        self.last_will = LastWill(io, route, self._publisher, self._wake_flushers)
+        self.last_will = LastWill(
+            io, route, self._publisher, self._on_will_changed, self.announce_loss
+        )
+        self._on_covered = on_covered
         self._count = 0
         self._events: OrderedDict[_Event, None] = OrderedDict()  # unconfirmed, oldest first
         self._bytes = 0
@@ -56,6 +60,12 @@ class EventBuffer:
             self._put(_LabelCopy(self, self._count, key, body))
         self.last_will.renew_soon()
 
+    def announce_loss(self) -> None:
+        """Have watchers resync, because of events that this buffer does not hold."""
+        if not self.closed.is_set():
+            self._count += 1
+            self._announce(self._count)
+
     def flush(self, done: threading.Event, armed: bool = True) -> None:
         """With ``armed`` it also waits for the last will, so that a later crash is announced."""
         self._flushers[done] = (self._count, armed)
@@ -68,6 +78,8 @@ class EventBuffer:
         if count := sum(not isinstance(event, _LabelCopy) for event in self._events):
             _log.warning("%s: closed with %d events unconfirmed", self._route.type, count)
             self._published["event", "unknown"].inc(count)
+        if clean:
+            self._on_covered()
         self._events.clear()
         self._publisher.close()
         self._probe.close()
@@ -122,7 +134,10 @@ class EventBuffer:
 
     def _give_up(self, event: "_Event", outcome: str) -> None:
         self._remove(event, outcome)
-        self._unannounced = min(event.number, self._unannounced or event.number)
+        self._announce(event.number)
+
+    def _announce(self, number: int) -> None:
+        self._unannounced = min(number, self._unannounced or number)
         self._retry.set(0)
 
     def _send_notice(self) -> None:
@@ -138,6 +153,11 @@ class EventBuffer:
             self._unannounced = min(self._announcing, self._unannounced or self._announcing)
         self._announcing = None
         self._retry.set_in(self.io.timings.notice_retry if refused else 0)
+        self._wake_flushers()
+
+    def _on_will_changed(self) -> None:
+        if self.last_will.armed:
+            self._on_covered()
         self._wake_flushers()
 
     def _wake_flushers(self) -> None:

@@ -14,7 +14,7 @@ from pyamqprpc._push.events import encode_labels
 from pyamqprpc._push.labels import EVERYTHING, Selector, as_label
 from pyamqprpc._push.resource import Value, as_id
 from pyamqprpc._push.source import OVERHEAD, Source, fitting, items
-from pyamqprpc._rpc.serving.dispatch import rpc
+from pyamqprpc._rpc.contract import rpc
 
 MAX_LISTINGS, MAX_CURSORS = 8, 4096  # that are kept for further pages
 

@@ -33,14 +33,17 @@ class LastWill:
         io: IOThread,
         route: Route,
         publisher: ConfirmedPublisher,
-        on_armed: Callable[[], None],
+        on_changed: Callable[[], None],
+        announce_loss: Callable[[], None],
     ) -> None:
         self.supervisor = Supervisor(io, f"publishing {route.type!r}", self._maintain)
         self._io = io
         self._timings = io.timings
         self._route = route
         self._publisher = publisher
-        self._on_armed = on_armed
+        self._on_changed = on_changed  # of `armed`
+        self._announce_loss = announce_loss
+        self._generation = 0  # of the last connection on which it was armed
         self._id = uuid.uuid4().hex
         self._queue = ""
         self._channel: Channel | None = None
@@ -80,6 +83,10 @@ class LastWill:
             self.supervisor.stop()
 
     async def _maintain(self, connection: Connection) -> None:
+        if 0 < self._generation < self._io.generation:
+            # The last will may have died with its node, and so may events that the node confirmed.
+            self._generation = 0
+            self._announce_loss()
         self._queue = name = f"will_{self._id}_{self._io.generation}"
         arguments = (
             rabbitmq.queue_type(quorum=False)
@@ -101,7 +108,7 @@ class LastWill:
                 if self._sent:
                     self._publisher.withdraw(self._sent)
                 self._channel = self._held = self._sent = self._answer = None
-                self._on_armed()
+                self._on_changed()
 
     async def _step(self, connection: Connection) -> None:
         if self._answer:
@@ -127,6 +134,6 @@ class LastWill:
     def _on_delivery(self, delivery: Delivery) -> None:
         if self._held is not None:
             delivery.channel.ack(self._held)
-        self._held = delivery.tag
+        self._held, self._generation = delivery.tag, self._io.generation
         self.supervisor.up()
-        self._on_armed()
+        self._on_changed()

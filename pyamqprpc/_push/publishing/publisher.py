@@ -1,5 +1,7 @@
 """``Publisher``, through which users publish the changes to one type."""
 
+import contextlib
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -15,6 +17,7 @@ from pyamqprpc._push.resource import Id, Resource, Value
 from pyamqprpc._rpc.serving.server import Server
 
 from .buffer import EventBuffer
+from .children import ChildCover
 
 
 class Publisher:
@@ -22,7 +25,8 @@ class Publisher:
 
     Call ``update``, ``delete`` or ``changed`` after the commit. They never wait for the broker
     and never fail for an outage: an event is sent after the reconnect, or watchers are told to
-    resync. They are also told so if this process dies, or closes with an exception under way.
+    resync. They are also told so if this process dies or closes with an exception under way, and
+    if a forked child dies.
 
     Any thread may use it, as may a forked child.
     """
@@ -42,6 +46,7 @@ class Publisher:
         self._close = close
         self._closed = False
         self._reset()
+        self._cover = ChildCover(self._announce_loss)
 
     def _reset(self) -> None:
         """Set up the state of one process: at first, and again in a forked child."""
@@ -110,13 +115,20 @@ class Publisher:
         buffer.io.wake()
         buffer.io.pace()
 
+    def _announce_loss(self) -> None:
+        _forks.check()
+        with contextlib.suppress(Closed), self._lock:
+            buffer = self._open()
+            buffer.io.soon(buffer.announce_loss)
+
     def _open(self) -> EventBuffer:
         """This process's buffer, which is made if need be. The caller holds the lock."""
         if self._closed:
             note = self._buffer.io.crash_note if self._buffer else ""
             raise Closed(f"the publisher of {self._route.type!r} is closed{note}")
         if self._buffer is None:
-            self._buffer = EventBuffer(self._io(), self._route)
+            self._buffer = EventBuffer(self._io(), self._route, self._cover.release)
+            self._cover.used_in = os.getpid()
             self._buffer.io.soon(self._buffer.last_will.supervisor.start)
         return self._buffer
 
@@ -130,6 +142,7 @@ class Publisher:
 
     def _stop(self) -> bool:
         """Refuse further events, and return whether it was open until now."""
+        self._cover.close()
         with self._lock:
             was_open, self._closed = not self._closed, True
         return was_open

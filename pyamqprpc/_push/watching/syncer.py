@@ -18,6 +18,7 @@ from pyamqprpc._push.events import Event, Route
 from pyamqprpc._push.labels import Target
 
 from .cache import Cache
+from .pacing import NoticePacer
 from .reader import Reader
 from .schedule import DOUBT_GRACE, Query
 from .validator import UpdateValidator
@@ -57,8 +58,12 @@ class Syncer:
         self._reader = reader
         self._validator = None
         if reader.codec.converter:
-            self._validator = UpdateValidator(io, self.pool, reader, self._take_event)
+            self._validator = UpdateValidator(
+                io, self.pool, reader, self._take_event, self.wake_waiters
+            )
         self._audit_every = audit
+        self._queue_stale_at: Callable[[], float] = lambda: math.inf
+        self._pacer = NoticePacer()
         self._stopped = False
         self._was_up = False
         self._timeout = self._timings.fetch_timeout
@@ -70,9 +75,14 @@ class Syncer:
         self._audit_timer = Timer(io.clock, self._audit)
         self._repair_timer = Timer(io.clock, self._count_repairs)
 
-    def start(self, wake: Callable[[], None], drop: Callable[[list[Target]], None]) -> None:
+    def start(
+        self,
+        wake: Callable[[], None],
+        drop: Callable[[list[Target]], None],
+        queue_stale_at: Callable[[], float],
+    ) -> None:
         """``wake`` asks the type's bindings to bind what is unbound, and ``drop`` to unbind."""
-        self._wake, self._drop = wake, drop
+        self._wake, self._drop, self._queue_stale_at = wake, drop, queue_stale_at
         metrics, type = self._io.metrics, self.route.type
         for reason in RESYNC_REASONS:  # `increase` misses a series that is born at 1
             metrics.resyncs.labels(type, reason)
@@ -111,9 +121,18 @@ class Syncer:
         """For how many seconds the cache has been out of sync, or 0. Any thread may ask."""
         with self._progress:
             since = min(self._cache.schedule.stale_since(), self.down_since or math.inf)
+        since = min(since, self._queue_stale_at())
         if self._validator:
             since = min(since, self._validator.busy_since + DOUBT_GRACE)
         return max(0, monotonic() - since)
+
+    def wake_waiters(self) -> None:
+        with self._progress:
+            self._progress.notify_all()
+
+    def bindings(self) -> list[Target]:
+        with self._progress:
+            return self._cache.bindings()
 
     def needs_binding(self, target: Target) -> bool:
         with self._progress:
@@ -182,9 +201,13 @@ class Syncer:
         self._io.metrics.resyncs.labels(self.route.type, reason).inc()
         self._pass_began = self._pass_began or now
         if reason != "audit":  # whose start is jittered already
+            most = self._timings.resync_jitter
+            jitter = 0 if reason == "manual" else random.uniform(0, most)
+            start_at = now + jitter
+            if reason == "publisher_lost":
+                start_at = self._pacer.start_at(now, most, jitter)
             with self._progress:
-                jitter = 0 if reason == "manual" else random.uniform(0, self._timings.resync_jitter)
-                self._cache.schedule.delay_resync(now + jitter, now)
+                self._cache.schedule.delay_resync(start_at, now)
         self.advance()
 
     def advance(self) -> None:

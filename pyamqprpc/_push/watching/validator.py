@@ -19,13 +19,19 @@ class UpdateValidator:
     """
 
     def __init__(
-        self, io: IOThread, pool: Pool, reader: Reader, deliver: Callable[[Event], None]
+        self,
+        io: IOThread,
+        pool: Pool,
+        reader: Reader,
+        deliver: Callable[[Event], None],
+        on_progress: Callable[[], None],
     ) -> None:
         self.busy_since = math.inf  # when the oldest update that it holds arrived
         self._io = io
         self._pool = pool
         self._reader = reader
         self._deliver = deliver
+        self._on_progress = on_progress
         self._waiting: dict[str, Event] = {}
         self._waiting_since = math.inf
 
@@ -58,6 +64,7 @@ class UpdateValidator:
         for event in events:
             self._deliver(event)
         self._start()
+        self._on_progress()
 
 
 def _as_changed(update: Event) -> Event:

@@ -233,7 +233,7 @@ class Watch(Generic[Data]):
             if left <= 0:
                 return False
             self._open()
-            news.wait(left)
+            news.wait(min(left, 0.1) if self._io.blocked else left)  # nobody reports an alarm's end
         return True
 
 

@@ -1,0 +1,132 @@
+"""Consuming an event queue, and checking all along that events get through it."""
+
+import math
+from collections.abc import Callable
+
+from pyamqprpc._amqp import rabbitmq
+from pyamqprpc._amqp.channel import Channel, Delivery
+from pyamqprpc._amqp.confirms import ConfirmedPublisher
+from pyamqprpc._amqp.entities import NOT_FOUND, Exchange, Queue, Refused
+from pyamqprpc._amqp.io_thread import IOThread
+from pyamqprpc._amqp.message import Message, PublishOutcome
+from pyamqprpc._clock import monotonic
+
+from .backlog import Backlog
+
+PREFETCH = 100  # so that replies and heartbeats never wait behind more events than this
+ACK_EVERY = PREFETCH // 4
+STALE_AFTER = 2.5  # heartbeats since the last sign that events get through
+MAX_DRAIN = 2  # heartbeats that a backlog may take to come through
+
+
+class QueueMonitor:
+    """One event queue, from its declare until it is lost or too far behind.
+
+    Each heartbeat it sends a marker through the queue. The marker's arrival shows that all events
+    before it have arrived too, and that no alarm blocks publishers. If it is returned, the broker
+    has forgotten the queue, as it does after a partition.
+
+    A publish under an alarm blocks the whole connection, acks included. So while the bus holds
+    requests, the monitor counts the queue instead, which shows all of this but an alarm.
+
+    Only the I/O thread uses it, though any thread may ask ``stale_at``.
+    """
+
+    def __init__(
+        self,
+        io: IOThread,
+        channel: Channel,
+        name: str,
+        on_delivery: Callable[[Delivery], None],
+        on_progress: Callable[[], None],
+    ) -> None:
+        self._io = io
+        self._channel = channel
+        self._name = name
+        self._marker_exchange = name.encode()
+        self._on_delivery = on_delivery
+        self._heartbeat = io.settings.heartbeat
+        self._max_messages = io.timings.max_backlog_events
+        self._max_bytes = max(io.timings.max_backlog_bytes, 4 * io.settings.max_message_bytes)
+        self._backlog = Backlog(
+            self._max_messages,
+            self._max_bytes,
+            MAX_DRAIN * self._heartbeat,
+            monotonic(),
+            on_progress,
+        )
+        self._publisher = ConfirmedPublisher(io, name)
+        self._unacked: list[int] = []
+        self._marker: bytes | None = None  # the one on its way
+        self._marker_sent_at = -math.inf
+        self._is_orphaned = False
+
+    def stale_at(self) -> float:
+        """From when events count as held back, unless there is a new sign that they are not."""
+        grace = 0 if self._io.blocked else STALE_AFTER * self._heartbeat
+        return self._backlog.current_as_of + grace
+
+    async def start(self) -> None:
+        """Markers have an exchange named like the queue, so the same permissions cover both."""
+        channel, name = self._channel, self._name
+        bounds = rabbitmq.max_length(self._max_messages, self._max_bytes)
+        channel.declare_queue(Queue(name, exclusive=True, auto_delete=True, arguments=bounds))
+        channel.declare_exchange(Exchange(name, "fanout", auto_delete=True))
+        channel.bind(name, name, "")
+        channel.set_prefetch(PREFETCH)
+        await channel.consume(name, self._deliver)[1]
+
+    async def run(self, holds_requests: Callable[[], bool]) -> None:
+        """Returns if the backlog is too large, and raises ``Refused`` if the queue is lost."""
+        backlog, check_at = self._backlog, monotonic() + self._heartbeat
+        try:
+            while not backlog.too_large:
+                await self._channel.wait(check_at - monotonic())
+                if self._is_orphaned:
+                    raise Refused(NOT_FOUND, "the broker no longer routes messages to it")
+                if monotonic() >= check_at:
+                    check_at = monotonic() + self._heartbeat
+                    self._ack()
+                    if self._marker or backlog.is_draining or holds_requests():
+                        await self._count()
+                    else:
+                        self._send_marker()
+                if backlog.wants_count and not backlog.too_large:
+                    await self._count()
+        finally:
+            self._publisher.close()
+
+    def _send_marker(self) -> None:
+        self._marker_sent_at = monotonic()
+        self._marker = b'{"kind":"marker","time":%f}' % self._marker_sent_at
+        self._publisher.put(Message(b"", self._marker, self._on_marker_settled, mandatory=True))
+
+    def _on_marker_settled(self, outcome: PublishOutcome, reason: str) -> None:
+        if outcome in (PublishOutcome.RETURNED, PublishOutcome.DROPPED):
+            self._is_orphaned = True
+            self._channel.wake()
+
+    async def _count(self) -> None:
+        asked_at = monotonic()
+        answer = await self._channel.declare_queue(Queue(self._name), passive=True)
+        # That answer can overtake deliveries which it no longer counts. This one comes behind them.
+        await self._channel.set_prefetch(PREFETCH)
+        self._marker = None  # if it has not come, it is among those counted, or was dropped
+        self._backlog.counted(answer.message_count, asked_at, monotonic())
+
+    def _deliver(self, delivery: Delivery) -> None:
+        self._unacked.append(delivery.tag)
+        if self._backlog.delivered(len(delivery.body)):
+            self._channel.wake()
+        if len(self._unacked) >= ACK_EVERY:
+            self._ack()
+        if delivery.exchange != self._marker_exchange:
+            self._on_delivery(delivery)
+        elif delivery.body == self._marker:
+            self._marker = None
+            self._backlog.reached(self._marker_sent_at)
+
+    def _ack(self) -> None:
+        for tag in self._unacked:
+            self._channel.ack(tag)
+        self._unacked.clear()
