@@ -120,6 +120,9 @@ class Channel:
         self._consumers.clear()  # the broker will cancel them, which is then no error
         return self._request(spec.Queue.Delete(0, queue))
 
+    def delete_exchange(self, exchange: str) -> Promise[Any]:
+        return self._request(spec.Exchange.Delete(0, exchange))
+
     def bind(self, queue: str, exchange: str, *keys: str) -> Promise[Any]:
         for key in keys[:-1]:
             self._send(spec.Queue.Bind(0, queue, exchange, key, nowait=True))

@@ -77,6 +77,8 @@ class PikaTransport:
         self._timers: LoopTimers = self._loop._timer
         self._stream = impl._transport
         self._socket: Any = getattr(self._stream, "_sock", None)
+        said = impl.server_properties or {}
+        self.product = f"{said.get('product', 'unknown')} {said.get('version', '')}".strip()
         self.frame_max: int = impl.params.frame_max
         self.channel_max: int = impl.params.channel_max
         self._pika_receives = impl._on_data_available

@@ -49,6 +49,7 @@ class Transport(Protocol):
 
     input: list[bytes]  # what `poll` has read
     reason: str  # why it ended
+    product: str  # the broker's name and version, as it gives them
     frame_max: int
     channel_max: int
     #: It calls this with the reason when the broker blocks us, and with ``None`` when that stops.

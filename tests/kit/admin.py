@@ -212,6 +212,12 @@ class Admin:
             f'ok = rabbit_auth_backend_internal:set_topic_permissions({texts}, <<"test">>)'
         )
 
+    def set_policy(self, pattern, definition):
+        self.broker.eval(
+            f'ok = rabbit_policy:parse_set({self._vhost}, <<"test">>, {_binary(pattern)},'
+            f'{_binary(json.dumps(definition))}, <<"0">>, <<"all">>, <<"test">>)'
+        )
+
     def limit_channels(self, url, most):
         """Limit the user of this URL."""
         self.broker.eval(

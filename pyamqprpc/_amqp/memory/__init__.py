@@ -28,6 +28,7 @@ class _Site:
 class MemoryTransport:
     """The ``Transport`` to the broker of this name, which lasts as long as it has one."""
 
+    product = "memory://"
     frame_max = 2**31
     channel_max = 2**16 - 1
     reason = "it was closed"

@@ -139,6 +139,13 @@ class Broker:
                 queue.consumers.pop().on_queue_deleted()
             self._unbind_all(queue)
 
+    def delete_exchange(self, name: str) -> None:
+        if exchange := self._exchanges.pop(name, None):
+            for key, destinations in list(exchange.bindings.items()):
+                for destination in list(destinations):
+                    self.unbind(destination, exchange, key)
+            self._unbind_all(exchange)
+
     def delete_queues_of(self, session: object) -> None:
         for queue in [queue for queue in self._queues.values() if queue.owner is session]:
             self.delete_queue(queue)
@@ -161,8 +168,7 @@ class Broker:
             del source.bindings[key]
             source.wildcards.pop(key, None)
         if source.declared.auto_delete and not source.bindings:
-            del self._exchanges[source.declared.name]
-            self._unbind_all(source)
+            self.delete_exchange(source.declared.name)
 
     def _unbind_all(self, destination: _Destination) -> None:
         for source, key in list(destination.sources):

@@ -101,6 +101,8 @@ class _Channel:
             case "Exchange.Declare":
                 flags = (request.type, request.durable, request.auto_delete)
                 broker.declare_exchange(entities.Exchange(request.exchange, *flags))
+            case "Exchange.Delete":
+                broker.delete_exchange(request.exchange)
             case "Exchange.Bind":
                 source = broker.exchange(request.source)
                 broker.bind(broker.exchange(request.destination), source, request.routing_key)

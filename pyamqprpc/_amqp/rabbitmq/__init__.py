@@ -15,6 +15,12 @@ DELIVERY_COUNT = "x-delivery-count"  # the header in which a quorum queue counts
 MORE_KEYS = "CC"  # the header that gives a message further routing keys
 
 
+def is_supported(product: str) -> bool:
+    """Whether the library is meant for a broker of this name and version."""
+    match = re.match(r"RabbitMQ (\d+)\.(\d+)", product)
+    return match is not None and (int(match[1]), int(match[2])) >= (3, 10)
+
+
 # Error texts. The reply codes alone do not tell these cases apart.
 
 

@@ -1,0 +1,1 @@
+"""Finding out, by experiment, whether a broker gives the library what it needs."""

@@ -1,0 +1,271 @@
+"""The experiments, and what to tell an operator about each result.
+
+Permissions and policies go by patterns of names. So the experiments use queues and exchanges of
+their own, whose names begin as the real ones do.
+"""
+
+import contextlib
+import time
+import uuid
+from collections.abc import Callable, Generator, Iterator
+from typing import Literal, NamedTuple
+
+from pyamqprpc._amqp import rabbitmq
+from pyamqprpc._amqp.channel import Channel
+from pyamqprpc._amqp.connection import Connection
+from pyamqprpc._amqp.dial import declare_on_own_connection
+from pyamqprpc._amqp.entities import (
+    ACCESS_REFUSED,
+    AT_LIMIT,
+    NOTICES,
+    Exchange,
+    Queue,
+    Refused,
+    notice_key,
+)
+from pyamqprpc._amqp.io_thread import IOThread
+from pyamqprpc._amqp.message import Message, PublishOutcome
+from pyamqprpc._clock import monotonic
+from pyamqprpc._url import Address
+
+from .probe import Probe
+
+CHANNELS = 20  # for a bus with a server, a client, a publisher and a watch
+CONSUMERS = 64  # on one channel, as for so many calls with a reply queue each
+FILLER = b" " * 510 + b"{}"
+LEFTOVERS_EXPIRE = 60.0  # should this process be killed
+
+_ADVICE = {
+    ACCESS_REFUSED: 'grant it with "rabbitmqctl set_permissions"; the manual has the patterns',
+    AT_LIMIT: "raise that limit, or free what is not in use",
+}
+_EXEMPT = "change the policy's pattern, so that it leaves out the library's names"
+
+
+class Finding(NamedTuple):
+    check: str
+    status: Literal["ok", "warning", "problem"]
+    found: str
+    advice: str = ""
+
+
+class Doctor:
+    """One examination, on one user's thread. It deletes all that it declares."""
+
+    def __init__(self, io: IOThread, topic: str, seconds: float, messages: int) -> None:
+        """Policies are looked for by keeping ``messages`` in a queue, and for ``seconds``."""
+        self._probe = Probe(io)
+        self._settings = settings = io.settings
+        self._seconds = seconds
+        self._messages = messages
+        self._id = id = uuid.uuid4().hex
+        self._key = f"{topic}.doctor-{id}"  # as of a named server
+        self._exchange = Exchange(f"{settings.exchange}.doctor-{id}", "topic", True, True)
+        self._expiry = rabbitmq.expires(seconds + LEFTOVERS_EXPIRE)
+        classic = rabbitmq.queue_type(quorum=False) | self._expiry
+        self._queues = [
+            Queue(self._key, True, arguments=settings.flags.queue_arguments | self._expiry),
+            *(
+                Queue(f"{kind}_{id}", True, arguments=classic)
+                for kind in ("reply", "events", "will")
+            ),
+        ]
+        self._usable: list[Queue] = []  # those that could be made, and that keep messages
+        self._can_reply = False  # through the default exchange, by which the queues are filled
+
+    def findings(self) -> Generator[Finding, None, None]:
+        yield self._version()
+        # Under an alarm, this connection could not even delete what it had declared.
+        yield from _attempt("publishing", self._publishing)
+        if self._probe.io.blocked:
+            return
+        yield from _attempt("message size", self._message_size)
+        with self._probe.tidily():
+            for queue in self._queues:
+                yield from _attempt("queues", self._queue, queue)
+            if self._usable:
+                yield from _attempt("exchanges", self._exchanges)
+                yield from _attempt("notices", self._notices)
+            yield from _attempt("missing queues", self._missing_queue)
+            if self._usable and self._can_reply:
+                yield from _attempt("lifetimes", self._lifetimes)
+                yield from _attempt("queue length", self._lengths)
+            if self._usable:
+                yield from _attempt("consumers", self._consumers)
+        if not self._settings.flags.durable_queues:
+            yield from _attempt("transient queues", self._transient_queues)
+        yield from _attempt("channels", self._channels)
+
+    def _version(self) -> Finding:
+        connection = self._probe.io.connection
+        product = connection.transport.product if connection else "unknown"
+        if rabbitmq.is_supported(product):
+            return Finding("version", "ok", product)
+        return Finding("version", "warning", product, "use RabbitMQ 3.10 or later")
+
+    def _publishing(self) -> Iterator[Finding]:
+        try:
+            self._send("", self._key, b"{}")
+        except Refused as refusal:
+            if not self._probe.io.blocked:
+                raise
+            advice = "free memory or disk space on the broker, and try again"
+            yield Finding("publishing", "problem", str(refusal), advice)
+        else:
+            self._can_reply = True
+            yield Finding("publishing", "ok", "replies can be sent, and there is no alarm")
+
+    def _message_size(self) -> Iterator[Finding]:
+        size = self._settings.max_message_bytes
+        [(outcome, reason)] = self._probe.publish("", [Message(self._key.encode(), bytes(size))])
+        if outcome is PublishOutcome.TOO_LARGE:
+            advice = "pass connect a max_message_bytes within the broker's max_message_size"
+            yield Finding("message size", "warning", reason, advice)
+        elif outcome is PublishOutcome.CONFIRMED:
+            yield Finding("message size", "ok", f"it takes {size} bytes")
+
+    def _queue(self, queue: Queue) -> Iterator[Finding]:
+        async def consume(channel: Channel) -> None:
+            await channel.consume(queue.name, lambda delivery: None)[1]
+
+        self._probe.make(queue)
+        self._probe.on_channel(consume)
+        self._usable.append(queue)
+        yield Finding("queues", "ok", f"{self._label(queue)} can be declared and consumed")
+
+    def _exchanges(self) -> Iterator[Finding]:
+        self._probe.make(self._exchange)
+        names = list(dict.fromkeys([self._exchange.name, self._rpc_exchange()]))
+        for name in names:
+            for queue in self._usable:
+                self._round_trip(queue, name, self._key)
+        yield Finding("exchanges", "ok", "they can be declared, bound and published to")
+
+    def _notices(self) -> Iterator[Finding]:
+        self._round_trip(self._usable[0], NOTICES, notice_key("doctor", self._id))
+        yield Finding("notices", "ok", f"{NOTICES} can be bound and published to")
+
+    def _missing_queue(self) -> Iterator[Finding]:
+        exchange = self._rpc_exchange()
+        if not self._probe.find(Exchange(exchange, "topic")):
+            return
+        # Only a queue that takes every key can get this message, and it expires at once.
+        outcome = self._send(exchange, f"{self._key}-nobody", b"{}", deadline=monotonic())
+        if outcome is PublishOutcome.RETURNED:
+            yield Finding("missing queues", "ok", "a request that no queue takes comes back")
+        else:
+            found = (
+                f"{exchange} takes a request that no server would get, so a cast to a missing "
+                "topic is lost: it has an alternate-exchange, or a queue is bound with a wildcard"
+            )
+            yield Finding("missing queues", "problem", found, _EXEMPT)
+
+    def _lifetimes(self) -> Iterator[Finding]:
+        self._refill(1)
+        time.sleep(self._seconds)
+        found = {queue.name: self._probe.find(queue) for queue in self._usable}
+        gone = [queue for queue in self._usable if not found[queue.name]]
+        emptied = [q for q in self._usable if q not in gone and not found[q.name].message_count]
+        within = f"within {self._seconds:g} s"
+        for queues, what in [
+            (gone, f"an expires policy deletes unused queues {within}"),
+            (emptied, f"a message-ttl policy drops waiting messages {within}"),
+        ]:
+            if queues:
+                yield Finding("lifetimes", "problem", f"{what}: {self._label(*queues)}", _EXEMPT)
+        if not gone and not emptied:
+            yield Finding("lifetimes", "ok", f"no queue or message expires {within}")
+        self._usable = [queue for queue in self._usable if queue not in gone + emptied]
+
+    def _lengths(self) -> Iterator[Finding]:
+        self._refill(self._messages)
+        kept = {q.name: getattr(self._probe.find(q), "message_count", 0) for q in self._usable}
+        if short := [queue for queue in self._usable if kept[queue.name] < self._messages]:
+            found = f"a max-length policy keeps {min(kept.values())} of {self._messages} messages"
+            yield Finding("queue length", "problem", f"{found}: {self._label(*short)}", _EXEMPT)
+        elif kept:
+            yield Finding("queue length", "ok", f"queues keep {self._messages} messages")
+
+    def _consumers(self) -> Iterator[Finding]:
+        queue = self._usable[-1].name
+
+        async def consume(channel: Channel) -> None:
+            channel.set_prefetch(1)
+            for _ in range(CONSUMERS):
+                await channel.consume(queue, lambda delivery: None)[1]
+
+        try:
+            self._probe.on_channel(consume)
+        except Refused as refusal:
+            if rabbitmq.consumer_limit(str(refusal)) is None:
+                raise
+            advice = 'it bounds how many calls with reply_queue="per-call" can be pending'
+            yield Finding("consumers", "warning", str(refusal), advice)
+        else:
+            yield Finding("consumers", "ok", f"a channel may have {CONSUMERS}")
+
+    def _transient_queues(self) -> Iterator[Finding]:
+        async def address(connection: Connection) -> Address:
+            return connection.address
+
+        queue = Queue(self._key, arguments=self._expiry)
+        forbidden = declare_on_own_connection(self._settings, self._probe.run(address), queue)
+        with contextlib.suppress(Refused):
+            self._probe.delete(queue)
+        if forbidden:
+            advice = 'servers need queues="durable", or amqp_durable_queues=true in the URL'
+            yield Finding("transient queues", "problem", "the broker forbids them", advice)
+        else:
+            yield Finding("transient queues", "ok", "the broker does not forbid them")
+
+    def _channels(self) -> Iterator[Finding]:
+        async def open_all(connection: Connection) -> None:
+            with contextlib.ExitStack() as channels:
+                for _ in range(CHANNELS):
+                    await channels.enter_context(await connection.wait_for_channel()).opened
+
+        try:
+            self._probe.run(open_all)
+        except Refused as refusal:
+            advice = f"a bus that serves, calls, publishes and watches needs up to {CHANNELS}"
+            yield Finding("channels", "warning", str(refusal), advice)
+        else:
+            yield Finding("channels", "ok", f"a connection may have {CHANNELS}")
+
+    def _rpc_exchange(self) -> str:
+        """The real one if it exists. To declare it would leave it behind."""
+        name = self._settings.exchange
+        return name if self._probe.find(Exchange(name, "topic")) else self._exchange.name
+
+    def _round_trip(self, queue: Queue, exchange: str, key: str) -> None:
+        self._probe.make(queue)  # in case it has expired
+        self._probe.on_channel(lambda channel: channel.bind(queue.name, exchange, key))
+        self._send(exchange, key, b"{}", deadline=monotonic())
+
+    def _refill(self, count: int) -> None:
+        """Give each queue just this many messages, unless a policy drops some."""
+        for queue in self._usable:
+            self._probe.delete(queue)
+            self._probe.make(queue)
+            self._probe.publish("", [Message(queue.name.encode(), FILLER) for _ in range(count)])
+
+    def _send(
+        self, exchange: str, key: str, body: bytes, deadline: float | None = None
+    ) -> PublishOutcome:
+        message = Message(key.encode(), body, mandatory=True, deadline=deadline)
+        [(outcome, reason)] = self._probe.publish(exchange, [message])
+        if outcome is PublishOutcome.FORBIDDEN:
+            raise Refused(ACCESS_REFUSED, reason)
+        return outcome
+
+    def _label(self, *queues: Queue) -> str:
+        return ", ".join(queue.name.replace(self._id, "*") for queue in queues)
+
+
+def _attempt(
+    check: str, experiment: Callable[..., Iterator[Finding]], *args: object
+) -> Iterator[Finding]:
+    try:
+        yield from experiment(*args)
+    except Refused as refusal:
+        yield Finding(check, "problem", str(refusal), _ADVICE.get(refusal.code, ""))
