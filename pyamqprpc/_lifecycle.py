@@ -87,7 +87,7 @@ class Lifecycle:
                     io = IOThread(
                         self._settings, self._metrics, self._on_crash, must_connect=must_connect
                     )
-                    self.event_queue = EventQueue(io)
+                    self.event_queue = EventQueue(io, self.holds_requests)
                     # Unlike atexit, this also runs when a multiprocessing child exits.
                     self._at_exit = multiprocessing.util.Finalize(
                         None, self.close, (EXIT_TIMEOUT, False, True), exitpriority=20

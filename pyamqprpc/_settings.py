@@ -6,7 +6,7 @@ import random
 import re
 import ssl
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from . import _checks, _timings, _url
@@ -60,6 +60,10 @@ class Flags:
     durable_fanout: bool = False
     auto_delete: bool = False
     expire_named: bool = False
+    #: The type and expiry of reply and fanout queues.
+    private_arguments: dict[str, object] = field(
+        default_factory=lambda: rabbitmq.queue_type(quorum=False) | rabbitmq.expires(30 * 60)
+    )
 
 
 @dataclass(frozen=True)
@@ -178,10 +182,10 @@ class _Query:
             raise ConfigError(f"{key} in the broker URL must be true or false")
         return value
 
-    def number(self, key: str, default: int = 0) -> int:
+    def number(self, key: str, default: int = 0, least: int = 0) -> int:
         text = self.unread.pop(key, None)
-        if text is not None and not re.fullmatch("[0-9]{1,18}", text):
-            raise ConfigError(f"{key} in the broker URL must be a whole number")
+        if text is not None and not (re.fullmatch("-?[0-9]{1,18}", text) and int(text) >= least):
+            raise ConfigError(f"{key} in the broker URL must be a whole number from {least}")
         return default if text is None else int(text)
 
     def tls_version(
@@ -254,7 +258,7 @@ def _oslo_flags(queues: str | None, query: _Query) -> Flags:
     if queues not in (None, from_url):
         raise ConfigError(f"queues={queues!r}, but the broker URL asks for {from_url} queues")
     limits = rabbitmq.quorum_limits(
-        query.number("rabbit_quorum_delivery_limit"),
+        query.number("rabbit_quorum_delivery_limit", least=-1),  # which means none
         query.number("rabbit_quorum_max_memory_length"),
         query.number("rabbit_quorum_max_memory_bytes"),
     )

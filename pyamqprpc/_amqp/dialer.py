@@ -26,6 +26,8 @@ class Dialer:
         self.settings = settings  # with the hosts and secrets that were read last
         self.trouble = f"the broker at {settings.brokers} is unreachable (no answer yet)"
         self.failure: Error | None = None  # why `connect` fails
+        self.failed_dials = 0  # since the start
+        self.login_refused = False  # by the last attempt
         self._wakeup = wakeup
         self._awaited = must_connect  # `connect` has yet to hear of success or failure
         self._give_up_at = monotonic() + settings.connect_timeout
@@ -48,7 +50,7 @@ class Dialer:
         else:
             if self._logged and not self._lost:
                 _log.warning("connected to the broker at %s", opened[1])
-            self._awaited = False
+            self._awaited = self.login_refused = False
             return opened
         return None
 
@@ -71,6 +73,7 @@ class Dialer:
 
     def _on_fault(self, error: Exception) -> None:
         """Connecting has failed for a reason that is not the broker's."""
+        self.failed_dials, self.login_refused = self.failed_dials + 1, False
         self.trouble = f"connecting has failed with an internal error ({error!r})"
         if self._awaited:
             self.failure = Error(self.trouble)
@@ -82,8 +85,10 @@ class Dialer:
     def _on_failed(self, error: DialFailed) -> None:
         self._last = error
         self.trouble = f"the broker {error.kind.value} ({error})"
+        self.login_refused = error.kind is Failure.REFUSED
+        self.failed_dials += 1
         if self._awaited:
-            if error.kind is Failure.REFUSED:
+            if self.login_refused:
                 self.failure = ConfigError(f"cannot connect to the broker at {error}")
         elif self._logged != self.trouble:
             # One warning is enough for an outage, but these others need an operator.

@@ -98,6 +98,16 @@ class IOThread:
         return self._dialer.failure
 
     @property
+    def failed_dials(self) -> int:
+        """How many attempts to connect have failed so far."""
+        return self._dialer.failed_dials
+
+    @property
+    def login_refused(self) -> bool:
+        """Whether the last attempt failed for its credentials, vhost or TLS."""
+        return self._dialer.login_refused
+
+    @property
     def inherited(self) -> bool:
         """Whether it belongs to the parent of this process."""
         return os.getpid() != self._pid

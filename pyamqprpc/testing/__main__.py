@@ -13,6 +13,8 @@ from . import Broker, BrokerError
 
 def main(command: list[str]) -> int:
     with Broker() as broker:
+        version = ".".join(map(str, broker.version))
+        print(f"RabbitMQ {version} is running on port {broker.port}.", file=sys.stderr)
         child = subprocess.Popen(command, env={**os.environ, "PYAMQPRPC_URL": broker.url})
         # The command gets Ctrl-C from the terminal, and may need the broker while it closes.
         signal.signal(signal.SIGINT, signal.SIG_IGN)

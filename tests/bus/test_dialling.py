@@ -137,3 +137,4 @@ def test_only_a_broker_that_cannot_be_reached_is_called_unreachable(amqp_connect
         wait_until(lambda: "is unreachable" in io.why_unsent("a limit"))
         url[0] = amqp_link.url.replace(":guest@", ":wrong@")
     wait_until(lambda: "refuses our credentials" in io.why_unsent())
+    assert wait_until(lambda: io.login_refused) and io.failed_dials >= 2

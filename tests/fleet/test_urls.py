@@ -164,7 +164,7 @@ def test_each_part_of_a_url_is_read(url, field, value):
         ("amqps://mq?tls_minimum_version=1.1", "1.2 or 1.3"),
         ("amqps://mq?tls_minimum_version=1.3&tls_maximum_version=1.2", "below"),
         ("rabbit://mq?rabbit_quorum_queue=1&amqp_auto_delete=1", "amqp_auto_delete"),
-        ("rabbit://mq?rabbit_quorum_delivery_limit=-1", "whole number"),
+        ("rabbit://mq?rabbit_quorum_delivery_limit=-2", "whole number"),
         ("amqp://mq?heartbeat=ten", "whole number"),
         ("amqp://mq?heartbeat=0", "from 1 to 3600"),
         ("rabbit://mq?ssl", "true or false"),
