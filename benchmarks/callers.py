@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext
 from functools import partial
 
+from . import records
 from .meter import CpuMeter, latency_figures, wait_for
 
 WARM_UP = 0.3
@@ -31,9 +32,15 @@ def check_echo(answer, value):
 class Lane:
     """One calling thread's record: when each of its calls started and ended."""
 
-    def __init__(self, number, size):
+    def __init__(self, number, size, convert):
+        """`size` is a number of bytes, or text such as "3 records"."""
         self.number = number
-        self.values = values(size, number)
+        if isinstance(size, str):
+            self.values = records.lists_of_ports(
+                int(size.split()[0].replace(",", "")), number, convert
+            )
+        else:
+            self.values = map(convert, values(size, number))
         self.starts, self.ends = array("d"), array("d")
 
     def record(self, start, value, answer):
@@ -42,9 +49,9 @@ class Lane:
         check_echo(answer, value)
 
 
-def measure(drive, threads, size, seconds, pids):
+def measure(drive, threads, size, seconds, pids, convert=lambda value: value):
     """Run ``drive(lane, stop)`` in `threads` threads, and take figures once all are under way."""
-    lanes = [Lane(number, size) for number in range(threads)]
+    lanes = [Lane(number, size, convert) for number in range(threads)]
     stop, all_started = threading.Event(), threading.Barrier(threads)
 
     def run(lane):
@@ -88,15 +95,17 @@ def measure(drive, threads, size, seconds, pids):
 class Threads:
     """Threads that each make one call after another, spread evenly over `urls`."""
 
-    def __init__(self, module, urls, pids):
+    def __init__(self, module, urls, pids, with_context=False):
         peer = importlib.import_module(f"benchmarks.{module}")
+        connect = partial(peer.connect, context=records.CONTEXT) if with_context else peer.connect
+        self._convert = getattr(peer, "convert", lambda value: value)
         self._pids = pids
         self._open = ExitStack()
         if peer.THREAD_SAFE:
-            shared = [self._open.enter_context(peer.connect(url)) for url in urls]
+            shared = [self._open.enter_context(connect(url)) for url in urls]
             self._connectors = [partial(nullcontext, echo) for echo in shared]
         else:
-            self._connectors = [partial(peer.connect, url) for url in urls]
+            self._connectors = [partial(connect, url) for url in urls]
 
     def run(self, threads, size, seconds):
         def drive(lane, stop):
@@ -108,7 +117,7 @@ class Threads:
         with ExitStack() as connections:
             connectors = itertools.islice(itertools.cycle(self._connectors), threads)
             echoes = [connections.enter_context(connect()) for connect in connectors]
-            return measure(drive, threads, size, seconds, self._pids)
+            return measure(drive, threads, size, seconds, self._pids, self._convert)
 
 
 class Futures:

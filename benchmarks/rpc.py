@@ -12,6 +12,15 @@ from .worker import call_all
 SIZE = 200
 OUTSTANDING = 10_000
 LARGE = {"100 KB, 8 threads": (8, 100_000), "5 MB, 1 thread": (1, 5_000_000)}
+LIBRARIES = [OURS, "oslo", "nameko", "aio-pika", "tutorial", "tutorial-tuned", "per-call"]
+SHORT, FEW = "200 bytes, 64 threads", "3 records, 64 threads"
+SOME, MANY = "100 records, 8 threads", "5,000 records, 1 thread"
+RECORDS = {
+    SHORT: (64, SIZE),
+    FEW: (64, "3 records"),
+    SOME: (8, "100 records"),
+    MANY: (1, "5,000 records"),
+}
 
 
 def _serve(rig, peer, url, brokers):
@@ -19,13 +28,13 @@ def _serve(rig, peer, url, brokers):
     return {"server": [rig.start(f"{PEERS[peer]}:serve", url).pid], "broker": brokers}
 
 
-def _cells(rig, peers, loads):
+def _cells(rig, peers, loads, with_context=False):
     """Give each peer a vhost, a server and callers, for ``{case: (threads, payload size)}``."""
     callers = {}
     for peer in rig.chosen(peers):
         url = rig.vhost()
         pids = _serve(rig, peer, url, [rig.broker_pid])
-        callers[peer] = rig.start("callers:Threads", PEERS[peer], [url], pids)
+        callers[peer] = rig.start("callers:Threads", PEERS[peer], [url], pids, with_context)
     return {
         (case, peer): partial(worker.call, "run", *load, rig.options.seconds)
         for case, load in loads.items()
@@ -40,12 +49,24 @@ def threads_case(count):
 def calls(rig):
     """Every peer at 1 and 64 threads."""
     loads = {threads_case(count): (count, SIZE) for count in rig.options.threads}
-    rig.interleave(_cells(rig, PEERS, loads))
+    rig.interleave(_cells(rig, LIBRARIES, loads))
 
 
 def payloads(rig):
     """Large arguments and results. The tutorial runs only in its faster form."""
-    rig.interleave(_cells(rig, [peer for peer in PEERS if peer != "tutorial"], LARGE))
+    rig.interleave(_cells(rig, [peer for peer in LIBRARIES if peer != "tutorial"], LARGE))
+
+
+def records(rig):
+    """Lists of nested records, with a real request context."""
+    peers = [OURS, "oslo", "aio-pika", "tutorial-tuned", "grpc"]
+    rig.interleave(_cells(rig, peers, RECORDS, with_context=True))
+
+
+def features(rig):
+    """What a contract and middleware cost, and a plain call beside release 0.1.0."""
+    cells = _cells(rig, [OURS, "0.1.0", "middleware"], {SHORT: RECORDS[SHORT]})
+    rig.interleave(cells | _cells(rig, [OURS, "typed"], {FEW: RECORDS[FEW]}))
 
 
 def scale(rig):
@@ -96,14 +117,16 @@ def idle(rig):
             rig.record("idle", OURS, figures)
 
 
-SECTIONS = [calls, scale, payloads, cluster, idle]
+SECTIONS = [calls, records, features, scale, payloads, cluster, idle]
 
 CALLS = [
     ("Calls/s", "rate", spread),
     *LATENCY,
     *((f"{part.title()} µs", f"{part}_us", middle) for part in ("client", "server", "broker")),
 ]
-TABLES = {name: (name, CALLS) for name in ("calls", "scale", "payloads", "cluster")}
+TABLES = {
+    name: (name, CALLS) for name in ("calls", "records", "features", "scale", "payloads", "cluster")
+}
 
 
 def targets(series):
@@ -125,6 +148,22 @@ def targets(series):
         ("1 thread", "tutorial", "", "≥ 1"),
     ]:
         yield f"Calls/s at {case}, times {peer}", against("calls", case, peer), must, aim
+    for case, peer, must, aim in [
+        (SHORT, "oslo", 10.5, 15),
+        (FEW, "oslo", 8, 12),
+        (FEW, "aio-pika", 4, 6),
+        (SOME, "oslo", 2, 4),
+        (SOME, "aio-pika", 1.25, 2.5),
+        (SOME, "tutorial-tuned", 1.1, 2),
+        (MANY, "oslo", 1.4, 3),
+        (MANY, "aio-pika", 1, 2),
+    ]:
+        name = f"Calls/s at {case} and a context, times {peer}"
+        yield name, against("records", case, peer), f"≥ {must}", f"≥ {aim}"
+    yield "Plain calls/s, times release 0.1.0", against("features", SHORT, "0.1.0"), "≥ 0.97", ""
+    for case, peer, must in [(FEW, "typed", "≥ 0.6"), (SHORT, "middleware", "≥ 0.85")]:
+        rates = (series("features", case, who, "rate") for who in (peer, OURS))
+        yield f"Calls/s at {case}, {peer}, times plain", ratios(*rates), must, ""
     tails = [series("calls", "64 threads", peer, "p99_ms") for peer in ("oslo", OURS)]
     yield "p99 at 64 threads, oslo's over ours", ratios(*tails), "≥ 6", "≥ 10"
     three = between("cluster", "3 nodes, clients on one", "1 node")

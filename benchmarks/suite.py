@@ -7,8 +7,8 @@
   the aim.
 """
 
-from . import push, resync, rpc
+from . import long_work, overload, push, resync, rpc
 
-MODULES = [rpc, push, resync]
+MODULES = [rpc, overload, long_work, push, resync]
 SECTIONS = {section.__name__: section for module in MODULES for section in module.SECTIONS}
 TABLES = {name: table for module in MODULES for name, table in module.TABLES.items()}

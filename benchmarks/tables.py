@@ -21,7 +21,10 @@ def peer_wins(results):
     """List every median of a peer that is better than ours in the same case."""
     rows = []
     for section, columns in [
-        *((section, [CALLS[0], LATENCY[1]]) for section in ("calls", "scale", "payloads")),
+        *(
+            (section, [CALLS[0], LATENCY[1]])
+            for section in ("calls", "records", "scale", "payloads")
+        ),
         ("push", [*LOAD, LATENCY[1]]),
     ]:
         for case, peer in results.cells(section):

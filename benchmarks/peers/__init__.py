@@ -3,9 +3,11 @@
 ``serve(url)``
     Starts the service in the background, and returns what must be kept alive.
 ``connect(url)``
-    A context manager that gives ``echo(value)``.
+    A context manager that gives ``echo(value)``. Most also take a request's ``context``.
 ``THREAD_SAFE``
     Whether threads share one ``echo``. If not, each makes its own connection.
+
+One with typed messages also has ``convert(value)``, which is applied before the clock starts.
 """
 
 OURS = "pyamqprpc"
@@ -19,4 +21,8 @@ PEERS = {
     "tutorial": "peers.tutorial",
     "tutorial-tuned": "peers.tutorial_tuned",
     "per-call": "peers.per_call",
+    "grpc": "peers.grpc_peer",
+    "typed": "peers.typed",
+    "middleware": "peers.middleware",
+    "0.1.0": "peers.released",
 }

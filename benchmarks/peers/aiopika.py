@@ -22,7 +22,7 @@ async def _open(url):
     return connection, await JsonRPC.create(await connection.channel())
 
 
-async def _echo(*, value):
+async def _echo(*, value, context=None):
     return value
 
 
@@ -33,7 +33,8 @@ def serve(url):
 
 
 @contextmanager
-def connect(url):
+def connect(url, context=None):
     connection, rpc = _run(_open(url))
-    yield lambda value: _run(rpc.call("echo", {"value": value}))
+    more = {"context": context} if context else {}
+    yield lambda value: _run(rpc.call("echo", {"value": value, **more}))
     _run(connection.close())

@@ -40,8 +40,8 @@ def serve(url):
 
 
 @contextmanager
-def connect(url):
+def connect(url, context=None):
     transport = open_transport(url)
     client = make_client(transport, "echo")
-    yield lambda value: client.call({}, "echo", value=value)
+    yield lambda value: client.call(context or {}, "echo", value=value)
     transport.cleanup()

@@ -19,7 +19,7 @@ def open_channel(url):
 
 def _answer(channel, delivery, request, body):
     reply = pika.BasicProperties(correlation_id=request.correlation_id)
-    channel.basic_publish("", request.reply_to, json.dumps(json.loads(body)), reply)
+    channel.basic_publish("", request.reply_to, json.dumps(json.loads(body)[0]), reply)
     channel.basic_ack(delivery.delivery_tag)
 
 
@@ -32,7 +32,7 @@ def serve(url, prefetch=1):
 
 
 @contextmanager
-def connect(url):
+def connect(url, context=None):
     channel = open_channel(url)
     queue = channel.queue_declare("", exclusive=True).method.queue
     replies = {}
@@ -42,7 +42,7 @@ def connect(url):
 
     def echo(value):
         request = pika.BasicProperties(reply_to=queue, correlation_id=str(uuid.uuid4()))
-        channel.basic_publish("", "echo", json.dumps(value), request)
+        channel.basic_publish("", "echo", json.dumps([value, context]), request)
         while request.correlation_id not in replies:
             channel.connection.process_data_events(time_limit=None)
         return json.loads(replies.pop(request.correlation_id))

@@ -1,0 +1,43 @@
+"""gRPC with typed messages, straight from caller to server. The broker's URL only names a file."""
+
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import grpc
+
+THREAD_SAFE = True
+OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
+
+messages, services = grpc.protos_and_services("benchmarks/peers/echo.proto")
+
+
+class Echo(services.EchoServicer):
+    def Echo(self, request, context):
+        return request.value
+
+
+def convert(value):
+    return messages.Value(text=value) if isinstance(value, str) else messages.Value(ports=value)
+
+
+def _port_file(url):
+    return Path(tempfile.gettempdir(), f"grpc-{url.rpartition('/')[2]}")
+
+
+def serve(url):
+    server = grpc.server(ThreadPoolExecutor(32), options=OPTIONS)
+    services.add_EchoServicer_to_server(Echo(), server)
+    _port_file(url).write_text(str(server.add_insecure_port("127.0.0.1:0")))
+    server.start()
+    return server
+
+
+@contextmanager
+def connect(url, context=None):
+    port, texts = _port_file(url).read_text(), {k: str(v) for k, v in (context or {}).items()}
+    _port_file(url).unlink()
+    with grpc.insecure_channel(f"127.0.0.1:{port}", OPTIONS) as channel:
+        echo = services.EchoStub(channel).Echo
+        yield lambda value: echo(messages.Request(value=value, context=texts))

@@ -1,0 +1,26 @@
+"""pyamqprpc with an empty middleware on each side."""
+
+from contextlib import contextmanager
+
+import pyamqprpc
+
+from .ours import Echo
+
+THREAD_SAFE = True
+
+
+@contextmanager
+def empty(request):
+    yield
+
+
+def serve(url):
+    bus = pyamqprpc.connect(url, server_middleware=[empty])
+    return bus, bus.serve("echo", Echo())
+
+
+@contextmanager
+def connect(url, context=None):
+    with pyamqprpc.connect(url, client_middleware=[empty]) as bus:
+        client = bus.client("echo", context=context)
+        yield lambda value: client.call("echo", value=value)
