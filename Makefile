@@ -6,7 +6,7 @@ WORKERS ?= 4
 PINS ?=
 ARGS ?=
 
-.PHONY: demo test test-slow lint docs soak bench dashboard broker prometheus postgres
+.PHONY: demo test test-slow test-openstack lint docs soak bench dashboard broker prometheus postgres
 
 demo: $(VENV)/demo/ready $(if $(PYAMQPRPC_URL),,broker)
 	@$(WITH_BROKER) $(VENV)/demo/bin/python examples/demo.py $(ARGS)
@@ -17,10 +17,15 @@ test: $(VENV)/test/ready broker prometheus postgres
 test-slow: $(VENV)/test/ready broker prometheus postgres
 	$(VENV)/test/bin/python -m pytest -n $(WORKERS) --dist loadgroup -m slow $(ARGS)
 
+test-openstack: $(VENV)/openstack/ready broker
+	$(VENV)/openstack/bin/python -m tests.oslo.openstack $(ARGS)
+
 lint: $(VENV)/lint/ready
 	$(VENV)/lint/bin/ruff check .
 	$(VENV)/lint/bin/ruff format --check .
 	$(VENV)/lint/bin/mypy --strict
+	$(VENV)/lint/bin/mypy --strict tests/typed/uses.py
+	$(VENV)/lint/bin/pyright --pythonpath $(VENV)/lint/bin/python tests/typed/uses.py
 
 docs: $(VENV)/docs/ready
 	$(VENV)/docs/bin/sphinx-build -q -W --keep-going docs docs/_build
