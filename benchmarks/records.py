@@ -57,7 +57,7 @@ def port(dice):
 
 
 def lists_of_ports(count, seed, convert):
-    """Cycle through lists of `count` ports that differ from each other and from any other seed's."""
+    """Cycle through lists of `count` ports, which differ from each other and by the seed."""
     dice = random.Random(seed)
     rest = [port(dice) for _ in range(count - 1)]
     variants = VARIANTS if count < 1000 else 2

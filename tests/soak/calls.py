@@ -1,4 +1,4 @@
-"""64 threads call and cast to three servers while faults strike; then the ledger is judged."""
+"""64 threads call, cast, stream and cancel while faults strike; then the ledger is judged."""
 
 import json
 import random
@@ -7,12 +7,15 @@ from collections import Counter
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from prometheus_client import CollectorRegistry
+
 import pyamqprpc
 from pyamqprpc._rpc.wire import unwrap
 from pyamqprpc.testing import Broker, BrokerError, Proxy
 from tests.kit import Admin, wait_until
 
 from . import faults
+from .call_peers import ITEMS
 from .faults import Fault, Memory, Process
 
 LATENESS = 1.0  # that a busy machine may add to a deadline before the thread gets to run
@@ -32,6 +35,9 @@ def soak(admin, seconds, seed, *, restarts=True):
         def start(role, *args):
             link = stack.enter_context(Proxy(admin.url))
             possible.extend(faults.link_faults(link))
+            possible.append(
+                Fault("link slow", 2, link, lambda: link.throttle(200_000), link.restore)
+            )
             command = ["-m", "tests.soak.call_peers", role, ledger, *args]
             process = stack.enter_context(Process(command, env={"PYAMQPRPC_URL": link.url}))
             process.child.expect("ready", 60)
@@ -41,6 +47,7 @@ def soak(admin, seconds, seed, *, restarts=True):
         callers = start("callers", seed)
         for server in servers:  # the first lives through it all, so that a leak would show
             possible += faults.process_faults(server, mortal=server is not servers[0])
+        possible.append(Fault("overload", 2, callers, lambda: callers.child.send("3")))
         memory = [Memory("callers", callers.child.pid), Memory("server", servers[0].child.pid)]
 
         struck = faults.strike(
@@ -87,6 +94,15 @@ def settle(admin, servers, callers):
         wait_until(recovered, 90)
     except AssertionError:
         violations.append(f"the servers did not recover: {admin.queues()}")
+    with pyamqprpc.connect(admin.url, registry=CollectorRegistry()) as bus:
+
+        def open_generators():
+            return [each.result() for each in bus.client("soak").gather("open_generators").values()]
+
+        try:
+            wait_until(lambda: open_generators() == [0] * len(servers), 40)
+        except AssertionError:
+            violations.append(f"generators were left running: {open_generators()}")
     return violations
 
 
@@ -112,6 +128,7 @@ def judge(entries, parked):
         for call in calls
         for problem in problems(call, runs[call["id"]], call["id"] in parked)
     ]
+    calls = [call for call in calls if call["kind"] not in ("flood", "cancelled")]
     answered = sum(call["outcome"] in ("ok", "RemoteError") for call in calls)
     if answered <= len(calls) / 2:
         violations.append(f"only {answered} of {len(calls)} calls were answered")
@@ -121,7 +138,12 @@ def judge(entries, parked):
 def problems(call, runs, parked):
     kind, outcome = call["kind"], call["outcome"]
     error = getattr(pyamqprpc, outcome, type(None))
-    if outcome in ("ok", "RemoteError") and kind != "cast":
+    if len(items := call.get("items", [])) > 1 or (items and items[0][0]):
+        yield "a stream had a gap or a repeat"
+    if outcome == "ok" and kind.endswith("stream"):
+        if kind == "stream" and items != [[0, ITEMS - 1]]:
+            yield "a stream ended short in silence"
+    elif outcome in ("ok", "RemoteError") and kind != "cast":
         expected = ("RemoteError" if kind == "failing" else "ok", f"{call['id']}:{call['size']}")
         if (outcome, call["answer"]) != expected or not runs:
             yield "a wrong reply"
@@ -131,7 +153,10 @@ def problems(call, runs, parked):
     elif issubclass(error, pyamqprpc.Unavailable):
         if runs:
             yield "a call that was said not to have run did"
-    elif not issubclass(error, pyamqprpc.OutcomeUnknown):
+    elif not issubclass(error, pyamqprpc.OutcomeUnknown) and (kind, outcome) != (
+        "cancelled",
+        "CancelledError",
+    ):
         yield "an error that no fault explains"
     if runs > 1 and kind not in MAY_REPEAT:
         yield "a call ran twice"
@@ -143,8 +168,15 @@ def report(entries, parked, struck, memory):
     runs = Counter(entry["ran"] for entry in entries if "ran" in entry)
     calls = [entry for entry in entries if "id" in entry]
     faults.table("faults", struck)
-    faults.table("calls", Counter(call["outcome"] for call in calls if call["kind"] != "cast"))
-    faults.table("casts", Counter(call["outcome"] for call in calls if call["kind"] == "cast"))
+    titles = {
+        "cast": "casts",
+        "flood": "calls in a flood",
+        "stream": "streams",
+        "abandoned stream": "streams",
+    }
+    for title in ("calls", "calls in a flood", "casts", "streams"):
+        outcomes = (c["outcome"] for c in calls if titles.get(c["kind"], "calls") == title)
+        faults.table(title, Counter(outcomes))
     faults.table("ran more than once", Counter(c["kind"] for c in calls if runs[c["id"]] > 1))
     print(f"parked casts: {len(parked)}")
     print(f"latest end after a deadline: {max(call['late'] for call in calls):.3f} s")

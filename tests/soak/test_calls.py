@@ -5,6 +5,7 @@ import pytest
 from . import calls
 
 
+@pytest.mark.slow
 def test_a_short_calls_soak_finds_no_violation(own_broker, admin):
     assert calls.soak(admin, 20, seed=1, restarts=False) == []
 
@@ -20,6 +21,10 @@ def test_a_short_calls_soak_finds_no_violation(own_broker, admin):
         ({"outcome": "SendTimeout"}, 1, "said not to have run"),
         ({"outcome": "KeyError"}, 0, "no fault explains"),
         ({"kind": "cast", "answer": None}, 0, "cast was lost"),
+        ({"kind": "stream", "items": [[0, 5]]}, 1, "ended short"),
+        ({"kind": "stream", "items": [[0, 5], [7, 299]]}, 1, "gap or a repeat"),
+        ({"kind": "stream", "items": [[1, 5]], "outcome": "ServerLost"}, 1, "gap or a repeat"),
+        ({"kind": "stream", "items": [[0, 299]]}, 2, "ran twice"),
     ],
 )
 def test_the_calls_soak_recognises_each_kind_of_violation(change, runs, problem):
