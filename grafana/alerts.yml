@@ -52,7 +52,7 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: "Over 5% of the requests to {{ $labels.topic }} raise."
-          check: Which method it is. Callers get its traceback, and servers log those of casts.
+          check: Which method it is. The server's log has its traceback.
       - alert: PyamqprpcWorkersSaturated
         expr: pyamqprpc_server_workers_busy / pyamqprpc_server_workers > 0.9
         for: 10m
@@ -70,8 +70,23 @@ groups:
         expr: increase(pyamqprpc_parked_casts_total[1h]) > 0
         labels: {severity: ticket}
         annotations:
-          summary: "A cast waits in the queue {{ $labels.topic }}_parked."
-          check: The server's log, which says why.
+          summary: "A cast to {{ $labels.topic }} has been parked."
+          check: Why, with pyamqprpc parked list.
+      - alert: PyamqprpcCastsDropped
+        expr: increase(pyamqprpc_dropped_casts_total[1h]) > 0
+        labels: {severity: page}
+        annotations:
+          summary: "Casts to {{ $labels.topic }} are dropped, as they cannot be parked."
+          check: The server's log. Replay or purge a parking queue that is full.
+      - alert: PyamqprpcOverloaded
+        expr: >-
+          sum by (job, topic) (rate(
+            pyamqprpc_client_call_duration_seconds_count{outcome="overloaded"}[5m])) > 0
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: "The servers of {{ $labels.topic }} keep refusing calls for overload."
+          check: Whether its methods have slowed down. If not, add workers or servers.
 
   - name: pyamqprpc-caches
     rules:
@@ -102,3 +117,23 @@ groups:
         annotations:
           summary: "on_change for {{ $labels.type }} keeps raising."
           check: The tracebacks in the watcher's log.
+
+  - name: pyamqprpc-relays
+    rules:
+      # One relay that keeps up is enough.
+      - alert: PyamqprpcRelayBehind
+        expr: min by (type) (pyamqprpc_relay_lag_seconds) > 30
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: "Changes to {{ $labels.type }} wait for their relay."
+          check: The relay's log, and whether it reaches its database and the broker.
+      - alert: PyamqprpcRelayGone
+        expr: >-
+          count by (type) (max_over_time(pyamqprpc_relay_backlog[1d]))
+          unless count by (type) (pyamqprpc_relay_backlog)
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: "No relay of {{ $labels.type }} is running."
+          check: Why its process has ended. Commits reach no watcher until one runs.

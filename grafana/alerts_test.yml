@@ -119,7 +119,7 @@ tests:
           - exp_labels: {job: a, topic: bad, severity: ticket}
             exp_annotations:
               summary: Over 5% of the requests to bad raise.
-              check: Which method it is. Callers get its traceback, and servers log those of casts.
+              check: Which method it is. The server's log has its traceback.
 
   - name: "PyamqprpcWorkersSaturated: a busy server and a closed one are quiet"
     interval: 1m
@@ -177,8 +177,8 @@ tests:
         exp_alerts:
           - exp_labels: {topic: bad, severity: ticket}
             exp_annotations:
-              summary: A cast waits in the queue bad_parked.
-              check: The server's log, which says why.
+              summary: A cast to bad has been parked.
+              check: Why, with pyamqprpc parked list.
 
   - name: "PyamqprpcCacheStale: a resync of two minutes is quiet"
     interval: 1m
@@ -249,3 +249,75 @@ tests:
             exp_annotations:
               summary: on_change for bad keeps raising.
               check: The tracebacks in the watcher's log.
+
+  - name: "PyamqprpcCastsDropped: one is enough, and old ones are quiet"
+    interval: 1m
+    input_series:
+      - series: pyamqprpc_dropped_casts_total{topic="bad"}
+        values: 0 0 1 1
+      - series: pyamqprpc_dropped_casts_total{topic="good"}
+        values: 7x3
+    alert_rule_test:
+      - {alertname: PyamqprpcCastsDropped, eval_time: 1m, exp_alerts: []}
+      - alertname: PyamqprpcCastsDropped
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {topic: bad, severity: page}
+            exp_annotations:
+              summary: Casts to bad are dropped, as they cannot be parked.
+              check: The server's log. Replay or purge a parking queue that is full.
+
+  - name: "PyamqprpcOverloaded: one burst is quiet"
+    interval: 1m
+    input_series:
+      - series: pyamqprpc_client_call_duration_seconds_count{job="a",topic="bad",outcome="overloaded"}
+        values: 0+5x15
+      - series: pyamqprpc_client_call_duration_seconds_count{job="a",topic="good",outcome="overloaded"}
+        values: 0 500x14
+    alert_rule_test:
+      - {alertname: PyamqprpcOverloaded, eval_time: 10m, exp_alerts: []}
+      - alertname: PyamqprpcOverloaded
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {job: a, topic: bad, severity: ticket}
+            exp_annotations:
+              summary: The servers of bad keep refusing calls for overload.
+              check: Whether its methods have slowed down. If not, add workers or servers.
+
+  - name: "PyamqprpcRelayBehind: one relay of two that is behind is quiet"
+    interval: 1m
+    input_series:
+      - series: pyamqprpc_relay_lag_seconds{instance="a",type="bad"}
+        values: 0+60x9
+      - series: pyamqprpc_relay_lag_seconds{instance="a",type="good"}
+        values: 0+60x9
+      - series: pyamqprpc_relay_lag_seconds{instance="b",type="good"}
+        values: 0x9
+    alert_rule_test:
+      - {alertname: PyamqprpcRelayBehind, eval_time: 2m, exp_alerts: []}
+      - alertname: PyamqprpcRelayBehind
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {type: bad, severity: page}
+            exp_annotations:
+              summary: Changes to bad wait for their relay.
+              check: The relay's log, and whether it reaches its database and the broker.
+
+  - name: "PyamqprpcRelayGone: a relay that another has replaced is quiet"
+    interval: 1m
+    input_series:
+      - series: pyamqprpc_relay_backlog{instance="a",type="bad"}
+        values: 0 0 stale
+      - series: pyamqprpc_relay_backlog{instance="a",type="good"}
+        values: 0 0 stale
+      - series: pyamqprpc_relay_backlog{instance="b",type="good"}
+        values: _ _ _ 0x9
+    alert_rule_test:
+      - {alertname: PyamqprpcRelayGone, eval_time: 3m, exp_alerts: []}
+      - alertname: PyamqprpcRelayGone
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {type: bad, severity: page}
+            exp_annotations:
+              summary: No relay of bad is running.
+              check: Why its process has ended. Commits reach no watcher until one runs.

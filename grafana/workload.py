@@ -25,6 +25,10 @@ class Ports:
     def bind_port(self, seconds):
         time.sleep(seconds)
 
+    @rpc
+    def list_ports(self):
+        yield from range(100)
+
 
 class Workload:
     """One thread calls `run`. `link` is the proxy through which `agent` is connected."""
@@ -53,6 +57,7 @@ class Workload:
                 self._client.options(timeout=0.2).submit("bind_port", seconds=1)
                 with contextlib.suppress(pyamqprpc.Error):
                     self._client.cast("bind_port", seconds=0)
+                    list(self._client.stream("list_ports"))
             time.sleep(TICK)
             yield
 
