@@ -11,7 +11,7 @@ from pyamqprpc._settings import Flags
 
 MAX_TOPIC_BYTES = 210  # leaves room for the suffixes below, within AMQP's 255
 WEEK = 7 * 24 * 3600
-OUTAGE = 30 * 60  # how long a private queue outlives its last use
+OUTAGE = 30 * 60  # how long a delay queue outlives its last use
 REDECLARE_AFTER = (
     60  # how often a delay queue that is in use is declared, so that it does not expire
 )
@@ -40,15 +40,13 @@ def server_queue(name: str, flags: Flags, *, named: bool) -> Queue:
     )
 
 
-def fanout_queue(topic: str) -> Queue:
+def fanout_queue(topic: str, flags: Flags) -> Queue:
     """A server's private queue, which keeps fanout casts through an outage of that server.
 
     Nothing is ever dead-lettered from it. That argument only has the broker check that the user may
     write to the default exchange, as replying requires.
     """
-    arguments = (
-        rabbitmq.queue_type(quorum=False) | rabbitmq.expires(OUTAGE) | rabbitmq.dead_letter("")
-    )
+    arguments = flags.private_arguments | rabbitmq.dead_letter("")
     return Queue(f"{topic}_fanout_{uuid.uuid4().hex}", durable=True, arguments=arguments)
 
 

@@ -81,23 +81,31 @@ def tail(method: str, args: dict[str, Any], more: str, enveloped: bool, where: s
             _json.dumps(value, f"{where}: argument {name}")
         raise
     text = f'{more}"method":{quote(method)},"args":{encoded}}}'
-    return (_escape(text) + '"}' if enveloped else text).encode()
+    return tail_of(text, enveloped)
+
+
+def tail_of(members: str, enveloped: bool) -> bytes:
+    """The same from any encoder's JSON object, in ASCII and without its opening brace."""
+    return (_escape(members) + '"}' if enveloped else members).encode()
 
 
 _CAST_HEAD = '{"_unique_id":"%b",'
-_CALL_HEAD = '{"_unique_id":"%b","_msg_id":"%b","_reply_q":"%b","_sent":%d,"_left":%d,'
+_CALL_HEAD = _CAST_HEAD + '"_msg_id":"%b","_reply_q":"%b",'
+_TIMED_HEAD = _CALL_HEAD + '"_sent":%d,"_left":%d,'
 _HEADS = {
-    (is_call, enveloped): (_ENVELOPE + quote(head)[:-1] if enveloped else head).encode()
-    for is_call, head in ((False, _CAST_HEAD), (True, _CALL_HEAD))
+    (head.count("%"), enveloped): (_ENVELOPE + quote(head)[:-1] if enveloped else head).encode()
+    for head in (_CAST_HEAD, _CALL_HEAD, _TIMED_HEAD)
     for enveloped in (False, True)
 }
 
 
 def request(tail: bytes, enveloped: bool, *head: bytes | float) -> bytes:
-    """``head`` is the unique id. A call also has its message id, its reply queue, and in
-    milliseconds the reading of its caller's monotonic clock and the time left to its deadline.
+    """``head`` is the unique id. A call also has its message id and its reply queue.
+
+    One that may be refused for overload goes on with the reading of its caller's monotonic clock
+    and the time left to its deadline, in milliseconds.
     """
-    return _HEADS[len(head) > 1, enveloped] % head + tail
+    return _HEADS[len(head), enveloped] % head + tail
 
 
 # The server's side

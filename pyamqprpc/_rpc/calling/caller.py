@@ -38,7 +38,7 @@ _CAST_OUTCOMES = {"ok": "confirmed", "unroutable": "refused", "not_sent": "not_s
 
 
 class _Copy(Message):
-    """One sending of a request. Each gets a new unique id, or oslo would drop it as a repeat."""
+    """One sending of a request."""
 
     __slots__ = ("call", "caller")
 
@@ -47,8 +47,6 @@ class _Copy(Message):
         self.call = call
         self.key = call.via.encode() if call.via else call.target.key
         self.mandatory = True
-        # A fanout goes to private queues, which need not outlast the broker.
-        self.persistent = call.is_cast and not call.target.fanout
         self.deadline = None
         self.headers = ()
 
@@ -56,17 +54,12 @@ class _Copy(Message):
         caller, call = self.caller, self.call
         if now >= call.deadline or call.future.abandoned:
             return False
-        call.unique_id = unique_id = caller.new_id()
-        head: tuple[bytes | float, ...] = (unique_id.encode(),)
-        if not call.is_cast:
-            address = caller.replies(call).address(call)
-            if address is None:
-                return False
-            left = call.deadline - now
-            head += (*address, now * 1000 + 1, left * 1000 + 1)  # `%d` rounds down
-            call.sent_at, self.deadline = now, now + left * wire.EXPIRES_AT
-            caller.notices.clock_timer.set(now + left * REPORT_AFTER)
-        self.body = wire.request(call.tail, not call.target.per_call, *head)
+        reply_address = () if call.is_cast else caller.replies(call).address(call)
+        if reply_address is None:
+            return False
+        call.fill(self, caller.new_id(), reply_address, now)
+        if call.sent_at < math.inf:
+            caller.notices.clock_timer.set(now + (call.deadline - now) * REPORT_AFTER)
         caller.pending.written(call, now)
         if call.monitor < math.inf:
             caller.schedule_sweep()
@@ -199,8 +192,10 @@ class Caller:
         ):
             # A fanout exchange is deleted when its last server stops, and that is no failure.
             outcome, call.may_have_run = PublishOutcome.DROPPED, True
-        elif outcome is PublishOutcome.CONFIRMED and len(call.tail) > self._proven_bytes:
-            self._proven_bytes = len(call.tail)
+        elif outcome is PublishOutcome.CONFIRMED:
+            call.on_confirmed()
+            if len(call.tail) > self._proven_bytes:
+                self._proven_bytes = len(call.tail)
         self.pending.settled(call, outcome, reason, monotonic())
         if outcome is not PublishOutcome.CONFIRMED:
             if not call.is_cast:
@@ -221,6 +216,7 @@ class Caller:
         If that notice finds no listener either, there is no server.
         """
         if call.on_returned():
+            self.schedule_sweep()
             return
         if call.via:  # the control queue is not there just now
             call.via = ""

@@ -42,6 +42,8 @@ class Call:
     inherits_deadline = False  # from the request whose method made it
     was_late = False  # that deadline had passed when it was made
     found_no_room = False  # within the bound on pending calls, up to its deadline
+    # Once confirmed it waits for its reply whatever the broker loses, as its server may have it.
+    trusts_confirm = False
 
     def __init__(
         self, id: str, where: str, deadline: float, idempotent: bool, is_cast: bool, monitor: float
@@ -134,6 +136,10 @@ class PendingCalls(Generic[C]):
                 why = "no queue takes it; is its server running, with the same exchange?"
                 self._fail_unsent(call, Unavailable, why)
 
+    def send_later(self, call: C, at: float) -> None:
+        """Try again then, with a call that is unsent."""
+        self._wake(call, at)
+
     def doubt(self, call: C) -> None:
         """The copy that was written, or its reply, may have been lost."""
         if call.idempotent:
@@ -146,7 +152,9 @@ class PendingCalls(Generic[C]):
 
     def replies_lost(self, call: C) -> None:
         """The broker may have lost what it had confirmed, or the queue for the reply."""
-        if call.state in (State.WRITTEN, State.CONFIRMED):
+        if call.state is State.WRITTEN or (
+            call.state is State.CONFIRMED and not call.trusts_confirm
+        ):
             self.doubt(call)
 
     def listening(self, call: C, now: float) -> None:

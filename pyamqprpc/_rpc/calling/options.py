@@ -6,7 +6,7 @@ from typing import Any, Literal, TypedDict
 from pyamqprpc import _checks
 from pyamqprpc._errors import ConfigError
 from pyamqprpc._rpc import contract, versions
-from pyamqprpc._settings import MAX_EXCHANGE_BYTES
+from pyamqprpc._settings import exchange_name
 
 
 class ClientOptions(TypedDict, total=False):
@@ -55,7 +55,7 @@ def checked(given: Mapping[str, Any]) -> dict[str, Any]:
     if options["monitor_timeout"] is not None:
         _checks.seconds("monitor_timeout", options["monitor_timeout"])
     if options["exchange"] is not None:
-        _checks.name("exchange", options["exchange"], MAX_EXCHANGE_BYTES)
+        exchange_name(options["exchange"])
     if options["fanout"] and options["server"] is not None:
         raise ConfigError("fanout=True reaches every server, so it cannot go with server=")
     if (context := options["context"]) is not None:

@@ -8,6 +8,7 @@ from typing import Any
 from pyamqprpc._amqp.confirms import ConfirmedPublisher
 from pyamqprpc._amqp.message import Message
 from pyamqprpc._errors import Error, RemoteError
+from pyamqprpc._rpc import wire
 from pyamqprpc._rpc.request import Request
 
 from .calls import Call, PendingCalls
@@ -30,13 +31,16 @@ class Target:
 
 
 class Outgoing(Call):
-    """A call with its request and its future. Once submitted, it belongs to the I/O thread."""
+    """A call with its request and its future. Once submitted, it belongs to the I/O thread.
+
+    Other kinds of call override its methods, to send or to read something else.
+    """
 
     publisher: ConfirmedPublisher  # the one that has ``message``
     message: Message | None = None  # the copy whose outcome is awaited
     cost = 0  # its share of the bound on pending calls, in bytes
     unique_id = ""  # of the copy that was last written
-    sent_at = math.inf
+    sent_at = math.inf  # once it is set, servers are told of our clock and of a cancel
     via = ""  # the key of the control queues that it goes to, in place of its target's queue
     origin: Request | None = None  # the request whose method made it
     blocking = True  # the thread that made it waits for it
@@ -62,6 +66,26 @@ class Outgoing(Call):
         self.tail = tail  # the encoded request without its ids; see ``wire.tail``
         self.began = began
 
+    def fill(
+        self, copy: Message, new_id: str, reply_address: tuple[bytes, ...], now: float
+    ) -> None:
+        """Complete a copy that is about to be written. A cast's ``reply_address`` is empty.
+
+        Each copy gets a new unique id, or oslo would drop it as a repeat.
+        """
+        self.unique_id = new_id
+        head: tuple[bytes | float, ...] = (new_id.encode(),)
+        if reply_address:
+            left = self.deadline - now
+            head += (*reply_address, now * 1000 + 1, left * 1000 + 1)  # `%d` rounds down
+            self.sent_at, copy.deadline = now, now + left * wire.EXPIRES_AT
+        # A fanout goes to private queues, which need not outlast the broker.
+        copy.persistent = self.is_cast and not self.target.fanout
+        copy.body = wire.request(self.tail, not self.target.per_call, *head)
+
+    def on_confirmed(self) -> None:
+        """The broker has taken a copy."""
+
     def on_reply(self, pending: PendingCalls[Any], payload: dict[str, Any], now: float) -> None:
         pending.reply(self, payload, now)
 
@@ -71,7 +95,7 @@ class Outgoing(Call):
         pending.end(self, "remote_error", RemoteError("EncodeError", str(error), "", self.where))
 
     def on_returned(self) -> bool:
-        """No queue took it. Returns whether that has ended the call."""
+        """No queue took it. Returns whether it has dealt with that."""
         return False
 
     def on_ended(self) -> None:

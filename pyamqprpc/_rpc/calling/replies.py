@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 from pyamqprpc import _logs
-from pyamqprpc._amqp import rabbitmq
 from pyamqprpc._amqp.channel import Channel, Delivery, PartialDelivery
 from pyamqprpc._amqp.connection import Connection
 from pyamqprpc._amqp.entities import AT_LIMIT, Queue, Refused
@@ -19,7 +18,7 @@ from pyamqprpc._clock import monotonic
 from pyamqprpc._errors import ConfigError, EncodeError, RemoteError, Unavailable
 from pyamqprpc._rpc import slow_link, wire
 from pyamqprpc._rpc.declare import find_promptly
-from pyamqprpc._rpc.topology import OUTAGE, reply_exchange
+from pyamqprpc._rpc.topology import reply_exchange
 
 from .calls import PendingCalls, State
 from .outgoing import Outgoing
@@ -188,7 +187,7 @@ class SharedReplies(Replies):
         self._witnessed = self._witness_sent = self._witnessed and not self._lost
         self._first = Promise()
         name = self._name.decode()
-        arguments = rabbitmq.queue_type(quorum=False) | rabbitmq.expires(OUTAGE)
+        arguments = self._io.settings.flags.private_arguments
         with connection.channel() as channel:
             try:
                 channel.declare_queue(Queue(name, durable=True, arguments=arguments))

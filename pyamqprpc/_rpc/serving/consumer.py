@@ -201,13 +201,15 @@ class FanoutConsumer(QueueConsumer):
         on_delivery: Callable[[QueueConsumer, Delivery], None],
     ) -> None:
         source = topology.fanout_exchange(topic, io.settings.flags)
-        super().__init__(io, source, topic, topology.fanout_queue(topic), prefetch, on_delivery)
+        queue = topology.fanout_queue(topic, io.settings.flags)
+        super().__init__(io, source, topic, queue, prefetch, on_delivery)
         self._rebind_key = topology.rebind_key(exchange, topic)
         self._is_declared = False
 
     async def _set_up(self, connection: Connection) -> None:
         if self._is_declared and not await find_promptly(connection, self.queue.name):
-            self.queue = topology.fanout_queue(self._key)  # its node may be down, with its name
+            # Its node may be down, with its name.
+            self.queue = topology.fanout_queue(self._key, self._io.settings.flags)
         # If the topic has servers but no fanout exchange, they are unbound, and we must tell them.
         # Once we are bound, no fanout cast is returned to make a caller do it.
         shared = await connection.find(Queue(self._key))

@@ -12,7 +12,6 @@ from pyamqprpc._rpc.wire import PING
 
 from .method import Method
 
-rpc = contract.rpc
 Scope = tuple[str | None, tuple[int, ...]]  # a namespace and a version
 
 

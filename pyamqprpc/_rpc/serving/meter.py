@@ -28,11 +28,15 @@ class ServerMeter:
         metrics.workers.add(self, lambda: workers, topic)
         metrics.busy.add(self, lambda: min(len(running), workers), topic)
         metrics.longest.add(self, self._longest, topic)
-        for method in methods:  # `increase` misses a series that is born at 1
-            for outcome in ("ok", "error", "bad_request"):
-                metrics.server_calls.labels(topic, method, outcome)
+        for method in methods:
+            self.expect(method)
         for outcome in ("unknown_method", "bad_request"):
             metrics.server_calls.labels(topic, UNKNOWN, outcome)
+
+    def expect(self, method: str) -> None:
+        """Start a method's series at 0, since ``increase`` misses one that is born at 1."""
+        for outcome in ("ok", "error", "bad_request"):
+            self._metrics.server_calls.labels(self._topic, method, outcome)
 
     def ran(self, method: str, outcome: str, seconds: float) -> None:
         if outcome == "expired":

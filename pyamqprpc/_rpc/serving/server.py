@@ -6,7 +6,7 @@ from pyamqprpc import _checks
 from pyamqprpc._amqp.io_thread import IOThread
 from pyamqprpc._errors import Closed, Unavailable
 from pyamqprpc._rpc import topology
-from pyamqprpc._settings import MAX_EXCHANGE_BYTES
+from pyamqprpc._settings import exchange_name
 
 from .dispatch import Dispatcher
 from .service import Service
@@ -34,7 +34,7 @@ class Server:
         self._close = close
         self._service = Service(
             io,
-            _checks.name("exchange", exchange, MAX_EXCHANGE_BYTES),
+            exchange_name(exchange),
             topic,
             server,
             dispatcher,
@@ -55,7 +55,7 @@ class Server:
     def ready(self) -> bool:
         """Whether it is connected, set up and not closing, however busy it is."""
         service = self._service
-        is_set_up = all(consumer.is_set_up for consumer in service.consumers)
+        is_set_up = all(consumer.is_set_up for consumer in service.queues.consumers)
         return is_set_up and not service.policy.draining and not self._io.inherited
 
     def close(self, timeout: float | None = 30) -> None:
@@ -71,8 +71,7 @@ class Server:
 
     def _start(self) -> None:
         io, settings = self._io, self._io.settings
-        # The private queue goes first: a missing permission then shows before a request is taken.
-        for consumer in reversed(self._service.consumers):
+        for consumer in self._service.queues.consumers:
             io.soon(consumer.supervisor.start)
             if not io.wait_for(consumer.supervisor.started_or_refused, through_outage=True):
                 raise Unavailable(

@@ -1,12 +1,10 @@
 """The inside of a server: it joins the rules of ``policy`` to queues, workers and metrics."""
 
-import functools
 import threading
 import uuid
 
 from pyamqprpc import _logs
 from pyamqprpc._amqp.channel import Delivery
-from pyamqprpc._amqp.connection import Connection
 from pyamqprpc._amqp.io_thread import IOThread
 from pyamqprpc._amqp.tasks import Timer
 from pyamqprpc._clock import monotonic
@@ -16,13 +14,14 @@ from pyamqprpc._rpc import control, failures, topology, wire
 from pyamqprpc._rpc.request import detached_context
 
 from . import runner
-from .consumer import FanoutConsumer, QueueConsumer
+from .consumer import QueueConsumer
 from .control_queue import ControlQueue, Listener
 from .dispatch import Dispatcher
 from .job import Job
 from .meter import ServerMeter
 from .overload import CallerClocks
 from .policy import MAX_BORROWED, ServerPolicy, Source
+from .queues import ServerQueues
 from .republisher import Republisher
 from .responder import Responder
 from .runner import Ending
@@ -76,29 +75,14 @@ class Service:
         self._timer = Timer(io.clock, self._on_timer)
         self._responder = Responder(io, topic, self._report_progress)
 
-        addresses = list(dict.fromkeys([topic, topology.address(topic, server)]))
-        self._shared, *named = [self._consumer(exchange, address) for address in addresses]
-        on_fanout = functools.partial(self._on_request, Source.FANOUT)
-        self._fanout = FanoutConsumer(io, exchange, topic, workers, on_fanout)
-        self.consumers = [self._shared, *named, self._fanout]
+        own_address = topology.address(topic, server)
+        self.queues = ServerQueues(
+            io, exchange, topic, own_address, workers, self._on_request, self._report_progress
+        )
         self._listeners: dict[str, Listener] = {topology.server_key(self._id): self._on_control}
-        for address in addresses:
+        for address in (topic, own_address):
             self._listeners[topology.control_key(exchange, address)] = self._on_control
             self._listeners[topology.rebind_key(exchange, address)] = self._on_rebind_notice
-
-    def _consumer(self, exchange: str, address: str) -> QueueConsumer:
-        flags, source = (
-            self._io.settings.flags,
-            Source.SHARED if address == self._topic else Source.NAMED,
-        )
-        return QueueConsumer(
-            self._io,
-            topology.topic_exchange(exchange, flags),
-            address,
-            topology.server_queue(address, flags, named=source is Source.NAMED),
-            self._workers,
-            functools.partial(self._on_request, source),
-        )
 
     def prepare(self) -> None:
         """The part of the set-up that only the I/O thread may do."""
@@ -107,8 +91,6 @@ class Service:
             io.metrics, topic, self._dispatcher.names, self._workers, self.policy.running
         )
         self._republisher = Republisher(io, topic, self._on_copy_settled)
-        for consumer in self.consumers:
-            consumer.on_stopped = self._report_progress
         self._control = ControlQueue.of(io, topic)
         self._control.listen(self._listeners, self.listening.set)
 
@@ -122,8 +104,7 @@ class Service:
 
     def drain(self) -> None:
         self.policy.draining = True
-        for consumer in self.consumers:
-            consumer.want(False)
+        self.queues.want(False)
         self._report_progress()
 
     def stop(self) -> None:
@@ -131,14 +112,6 @@ class Service:
         if self._stopping:
             return
         self._stopping = True
-        closed = [consumer.channel.closed for consumer in self.consumers if consumer.channel]
-        private = self._fanout.queue.name
-
-        async def tidy(connection: Connection) -> None:
-            for promise in closed:
-                await promise
-            await connection.delete_queue(private)
-
         for job in self.policy.stop():
             job.stop_heartbeat()
         for job in self.policy.running:
@@ -146,11 +119,9 @@ class Service:
                 job.stream.abort(ServerLost("its server was closed in the middle of the stream"))
         self._control.forget(self._listeners)
         self._republisher.close()
-        for consumer in self.consumers:
-            consumer.supervisor.stop()
         self.pool.stop()
         self._meter.close()
-        self._io.finish(tidy, self.stopped)
+        self.queues.close(self.stopped)
 
     def _report_progress(self) -> None:
         """While draining, keep the events of the first three stages current."""
@@ -161,14 +132,14 @@ class Service:
         for stage, reached in (  # the last first, since the closer goes on once one is set
             (self.answered, policy.idle and not unconfirmed),
             (self.idle, policy.idle),
-            (self.consumers_stopped, not any(consumer.consuming for consumer in self.consumers)),
+            (self.consumers_stopped, not self.queues.consuming),
         ):
             stage.set() if reached else stage.clear()
 
     # What happens, told to the policy
 
     def _on_rebind_notice(self, delivery: Delivery) -> None:
-        for consumer in self.consumers:
+        for consumer in self.queues.consumers:
             consumer.rebind()
 
     def _on_control(self, delivery: Delivery) -> None:
@@ -271,7 +242,7 @@ class Service:
         own_key = topology.server_key(self._id)
         only_here = self.policy.own_call_begins(job, blocking, monotonic())
         if only_here and own_key in self._control.bound:
-            self.pool._size = self._workers + MAX_BORROWED
+            self.pool.size = self._workers + MAX_BORROWED
             return own_key
         return ""
 
@@ -280,7 +251,7 @@ class Service:
         self._report_progress()
 
     def _on_timer(self) -> None:
-        self.policy.shared_is_stopped = not self._shared.consuming
+        self.policy.shared_is_stopped = not self.queues.shared.consuming
         self.policy.tick(monotonic())
         self._timer.set(self.policy.due)
 
@@ -348,4 +319,4 @@ class Service:
         self._republisher.send_back(job)
 
     def consume_shared(self, wanted: bool) -> None:
-        self._shared.want(wanted)
+        self.queues.shared.want(wanted)
