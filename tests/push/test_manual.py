@@ -5,47 +5,38 @@ import textwrap
 from pathlib import Path
 from types import SimpleNamespace
 
-import sqlalchemy
-
 from tests.kit import wait_until
 
 from .scene import settle
 
-PAGE = Path(__file__).parents[2] / "docs" / "watches.rst"
+DOCS = Path(__file__).parents[2] / "docs"
 
 
-def run_example(containing, **names):
-    blocks = re.findall(r"code-block:: python\n((?:\n|    .*\n)+)", PAGE.read_text())
+def printed(page, containing):
+    """The page's one block of code that contains this text."""
+    blocks = re.findall(r"code-block:: \w+\n((?:\n|    .*\n)+)", (DOCS / f"{page}.rst").read_text())
     (block,) = [block for block in blocks if containing in block]
-    exec(textwrap.dedent(block), names)
+    return textwrap.dedent(block)
+
+
+def run_example(page, containing, **names):
+    exec(printed(page, containing), names)
     return SimpleNamespace(**names)
 
 
-def test_sqlalchemy_commits_reach_the_firewall_and_rollbacks_do_not(scene, tmp_path):
-    engine = sqlalchemy.create_engine(f"sqlite:///{tmp_path}/db")
-    server = run_example("sessionmaker", bus=scene.connect(), engine=engine, __name__=__name__)
-    server.Base.metadata.create_all(engine)
-    applied = []
+def test_the_watch_that_replaces_a_polling_loop_drives_the_firewall(scene):
+    source, applied = scene.source, []
+    publisher = scene.connect().publisher("securitygroups", fetch=source.fetch)
+    source.put("web", [80])
     firewall = SimpleNamespace(apply=lambda id, rules: applied.append(rules))
-    agent = run_example("port_added", bus=scene.agent, firewall=firewall)
+    agent = run_example("watches", "port_added", bus=scene.agent, firewall=firewall)
     agent.port_added({"security_groups": ["web"]})
     settle(agent.watch)
-
-    with server.Session.begin() as session:
-        session.add(server.Group(id="web", rules=[80]))
     wait_until(lambda: applied == [[80]])
-    with server.Session() as session:
-        session.get(server.Group, "web").rules = ["rolled back"]
-        session.flush()
-    with server.Session.begin() as session:
-        group = session.get(server.Group, "web")
-        group.rules = [443]
-        savepoint = session.begin_nested()
-        group.rules = ["rolled back"]
-        session.flush()
-        savepoint.rollback()
+    publisher.update(source.put("web", [443]))
     wait_until(lambda: applied == [[80], [443]])
-    with server.Session.begin() as session:
-        session.delete(session.get(server.Group, "web"))
+    del source.rows["web"]
+    publisher.delete("web")
     wait_until(lambda: applied == [[80], [443], []])
-    engine.dispose()
+    agent.port_removed({"security_groups": ["web"]})
+    assert agent.watch.snapshot() == {}

@@ -1,0 +1,93 @@
+"""The command ``relay``. SQLAlchemy is imported only when it runs."""
+
+import argparse
+import importlib.util
+import os
+from typing import TYPE_CHECKING, Any
+
+from pyamqprpc import _checks
+from pyamqprpc._bus import Bus
+from pyamqprpc._errors import ConfigError, Unavailable
+
+from .common import (
+    CLOSE_TIMEOUT,
+    AddCommand,
+    add_metrics_options,
+    load,
+    print_json,
+    serve_metrics,
+    until_signal,
+)
+
+if TYPE_CHECKING:
+    import sqlalchemy
+
+    from pyamqprpc import sql
+
+
+def add_commands(command: AddCommand) -> None:
+    relay = command("relay", _relay, "publish a database's changes, until SIGINT or SIGTERM")
+    relay("words", metavar="module:sources", nargs="+", help="a sql.Source, or a list of them")
+    relay("--database", metavar="URL", help="SQLAlchemy's URL (default: $PYAMQPRPC_DATABASE)")
+    relay("--interval", type=float, default=0.1, help="seconds between polls (default: 0.1)")
+    relay("--routing", choices=["direct", "topic"], default="direct", help="as the watchers'")
+    relay("--queues", choices=["durable", "quorum", "transient"], help="the kind to declare")
+    add_metrics_options(relay)
+
+
+def _relay(args: argparse.Namespace) -> None:
+    if not importlib.util.find_spec("sqlalchemy"):
+        raise ConfigError("the relay needs SQLAlchemy: pip install 'pyamqprpc[sql]'")
+    from sqlalchemy import exc
+
+    from pyamqprpc import sql
+    from pyamqprpc.sql._trouble import describe
+
+    _checks.seconds("--interval", args.interval)
+    engine = _engine(args.database or os.environ.get("PYAMQPRPC_DATABASE", ""))
+    sources = [source for name in args.words for source in _sources(name)]
+    serve_metrics(args)
+
+    def start(bus: Bus) -> None:
+        try:
+            sql.publish(bus, engine, *sources, interval=args.interval)
+        except exc.SQLAlchemyError as error:
+            kind = Unavailable if isinstance(error, exc.OperationalError) else ConfigError
+            raise kind(f"cannot use the database: {describe(error)}") from error
+        print_json({"relaying": [source.type for source in sources]})
+
+    until_signal(args, start, CLOSE_TIMEOUT, routing=args.routing, queues=args.queues)
+
+
+def _engine(text: str) -> "sqlalchemy.Engine":
+    """No error quotes the URL, or a piece of it that may be a password."""
+    import sqlalchemy
+    from sqlalchemy import exc
+
+    if not text.strip():
+        raise ConfigError("name the database with --database URL, or in $PYAMQPRPC_DATABASE")
+    try:
+        url = sqlalchemy.make_url(text.strip())
+    except (exc.ArgumentError, ValueError):
+        raise ConfigError(
+            "the database's URL must look like postgresql+psycopg://user:password@host/name or "
+            "sqlite:///path, with special characters in a password written as %XX"
+        ) from None
+    if url.drivername == "postgres":  # libpq's other spelling, which hosting services hand out
+        url = url.set(drivername="postgresql")
+    try:
+        return sqlalchemy.create_engine(url)
+    except (ImportError, exc.NoSuchModuleError) as error:
+        raise ConfigError(f"there is no driver for {url.drivername}: {error}") from None
+    except (exc.ArgumentError, ValueError, TypeError):
+        raise ConfigError(f"the database's URL is not one that {url.drivername} takes") from None
+
+
+def _sources(name: str) -> "list[sql.Source]":
+    from pyamqprpc import sql
+
+    found = load(name, "the sources", "app:sources")
+    sources: list[Any] = list(found) if isinstance(found, (list, tuple)) else [found]
+    if not all(isinstance(source, sql.Source) for source in sources):
+        raise ConfigError(f"{name} must be a sql.Source or a list of them")
+    return sources

@@ -1,0 +1,152 @@
+"""Connections of our own to the user's database, none of which survives into a forked child."""
+
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import sqlalchemy as sa
+
+from pyamqprpc import _forks
+from pyamqprpc._errors import Closed, ConfigError
+
+from ._backend import Backend
+from ._postgresql import PostgreSQL
+from ._sqlite import SQLite
+
+IDLE_CONNECTIONS = 10
+RECYCLE = 300  # seconds; a firewall may silently drop a connection that has been idle for longer
+FORK_PATIENCE = 5.0  # with a transaction that is under way
+
+_BACKENDS = {"postgresql": PostgreSQL(), "sqlite": SQLite()}
+
+
+def backend_of(dialect: sa.Dialect) -> Backend:
+    if not isinstance(dialect, sa.Dialect):
+        raise ConfigError(f"give a dialect, such as engine.dialect, not a {type(dialect).__name__}")
+    if dialect.name not in _BACKENDS:
+        raise ConfigError(f"pyamqprpc.sql works on PostgreSQL and SQLite, not on {dialect.name}")
+    return _BACKENDS[dialect.name]
+
+
+class Database:
+    """A pool that connects as the user's engine does, but shares no connection with it.
+
+    So the application cannot starve a relay, nor a relay the application, and a relay leaves
+    nothing in the application's pool for a child to inherit. Any thread may use it.
+    """
+
+    def __init__(self, engine: sa.Engine) -> None:
+        _check(engine)
+        self.dialect = engine.dialect
+        self.backend = backend_of(engine.dialect)
+        self._theirs = engine
+        self._pid = os.getpid()
+        self._closed = False
+        self._pool = sa.QueuePool(
+            self._dial,
+            pool_size=IDLE_CONNECTIONS,
+            max_overflow=-1,  # the number of our threads bounds it
+            use_lifo=True,
+            recycle=RECYCLE,
+            dialect=engine.dialect,
+        )
+        self._engine = sa.Engine(self._pool, engine.dialect, engine.url, hide_parameters=True)
+        _forks.check()
+        _gate.add(self._pool)
+
+    @property
+    def is_inherited(self) -> bool:
+        return os.getpid() != self._pid
+
+    @contextlib.contextmanager
+    def connect(self) -> Iterator[sa.Connection]:
+        """What the block does not commit is rolled back."""
+        if self.is_inherited:
+            raise Closed("the relay stayed with the parent process")
+        with _gate.passing():
+            try:
+                with self._engine.connect() as connection:
+                    yield connection
+            finally:
+                if self._closed:
+                    self._pool.dispose()
+
+    def close(self) -> None:
+        """Close the idle connections now, and each of the others when its block ends."""
+        self._closed = True
+        self._pool.dispose()
+
+    def _dial(self) -> Any:
+        """A copy of the user's pool runs their ``creator`` and their ``connect`` listeners."""
+        pooled = self._theirs.pool.recreate().connect()
+        connection = pooled.dbapi_connection
+        pooled.detach()
+        self.backend.prepare(connection)
+        return connection
+
+
+def _check(engine: sa.Engine) -> None:
+    if not isinstance(engine, sa.Engine) or engine.dialect.is_async:
+        # Only its class is named: it may be a URL with a password.
+        raise ConfigError(f"give a synchronous SQLAlchemy Engine, not this {type(engine).__name__}")
+    if engine.get_execution_options().get("schema_translate_map"):
+        raise ConfigError("triggers cannot follow a schema_translate_map: give tables their schema")
+    # A driver would quote the rest of such a password in its error, as the name of a host.
+    url = engine.url
+    if url.password and "@" in f"{url.host}{url.database}":
+        raise ConfigError("the database's URL has a second @: write one in a password as %40")
+
+
+class _ForkGate:
+    """Has a fork wait until no connection is in use, and closes them all before it.
+
+    A child's copy of a socket would keep a dead parent's transaction open. And SQLite keeps the
+    state of its locks in the process, so a child would inherit locks that it does not hold.
+
+    ``_changed`` guards the rest, and the forking thread holds it across the fork.
+    """
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._changed = threading.Condition()
+        self._pools: weakref.WeakSet[sa.Pool] = weakref.WeakSet()
+        self._in_use = 0
+        self._forks = 0
+
+    def add(self, pool: sa.Pool) -> None:
+        with self._changed:
+            self._pools.add(pool)
+
+    @contextlib.contextmanager
+    def passing(self) -> Iterator[None]:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._forks)
+            self._in_use += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._in_use -= 1
+                self._changed.notify_all()
+
+    def shut(self) -> None:
+        self._changed.acquire()
+        self._forks += 1
+        self._changed.wait_for(lambda: not self._in_use, FORK_PATIENCE)
+        for pool in self._pools:
+            pool.dispose()
+
+    def open(self) -> None:
+        self._forks -= 1
+        self._changed.notify_all()
+        self._changed.release()
+
+
+_gate = _ForkGate()
+os.register_at_fork(before=_gate.shut, after_in_parent=_gate.open)
+_forks.on_fork(_gate.reset)

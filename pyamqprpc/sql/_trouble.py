@@ -1,0 +1,22 @@
+"""Logging the failures that a relay outlives."""
+
+import sqlalchemy as sa
+
+from pyamqprpc import _logs
+from pyamqprpc._errors import Error
+
+_log = _logs.get(__package__)
+
+
+def warn(template: str, *args: object, error: BaseException | None = None) -> None:
+    """An outage, or an error of our own, needs no traceback."""
+    if error:
+        template, args = template + ": %s", (*args, describe(error))
+    is_plain = isinstance(error, (Error, sa.exc.OperationalError))
+    _log.warning(template, *args, exc_info=None if is_plain else error)
+
+
+def describe(error: BaseException) -> str:
+    """On one line, and without the statement that SQLAlchemy appends."""
+    error = getattr(error, "orig", None) or error
+    return " ".join(f"{type(error).__name__}: {error}".split())

@@ -1,0 +1,141 @@
+"""What the tests of a database as the source share."""
+
+import contextlib
+
+import pytest
+import sqlalchemy as sa
+from prometheus_client import CollectorRegistry
+
+from pyamqprpc import sql
+from pyamqprpc.sql._database import Database
+from pyamqprpc.sql._store import Store
+from tests.kit import metric, wait_until
+from tests.push.scene import settle
+
+from . import models
+
+
+def on(*drivers):
+    """Run a test with these drivers, in place of psycopg 3 and SQLite."""
+    return pytest.mark.parametrize("db", drivers, indirect=True)
+
+
+on_postgresql = on("psycopg")
+on_each_driver = on("psycopg", "psycopg2", "sqlite")
+
+
+class Db(contextlib.ExitStack):
+    """An application's view of a database, and a relay's steps with no broker behind them."""
+
+    def __init__(self, url):
+        super().__init__()
+        self.url = url
+        self.is_sqlite = url.startswith("sqlite")
+        self.ours = "pyamqprpc_" if self.is_sqlite else "pyamqprpc."
+        self.engine = self.new_engine()
+
+    def new_engine(self, **options):
+        engine = sa.create_engine(self.url, **options)
+        self.callback(engine.dispose)
+        if self.is_sqlite:
+
+            @sa.event.listens_for(engine, "connect")
+            def set_up(connection, record):
+                connection.executescript(
+                    "PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON; PRAGMA synchronous = OFF"
+                )
+
+        return engine
+
+    def install(self, *sources):
+        """Make the sources' tables, by default those of the models, and install the sources."""
+        sources = sources or models.sources
+        sources[0]._id.table.metadata.create_all(self.engine)
+        sql.install(self.engine, *sources)
+        return self
+
+    def commit(self, *statements):
+        """Run them in one transaction, and return the rows of the last."""
+        with self.engine.begin() as connection:
+            for statement in statements:
+                result = connection.execute(as_statement(statement))
+            return result.all() if result.returns_rows else None
+
+    def begin(self, *statements):
+        """Run them, and return the connection with its transaction still open."""
+        connection = self.enter_context(self.engine.connect())
+        for statement in statements:
+            connection.execute(as_statement(statement))
+        return connection
+
+    def count(self, table):
+        """The rows of one of the library's tables."""
+        return self.commit(f"SELECT count(*) FROM {self.ours}{table}")[0][0]
+
+    def await_lock_waiter(self):
+        wait_until(lambda: self.commit("SELECT 1 FROM pg_locks WHERE NOT granted"))
+
+    def store(self, source, engine=None):
+        database = Database(engine or self.engine)
+        self.callback(database.close)
+        return Store(database, source)
+
+
+class Fleet:
+    """A relay's bus, on a link that can be cut, and an agent's bus with a registry of its own."""
+
+    def __init__(self, db, connect, bus, registry):
+        self.bus = bus
+        self._db = db
+        self.registry = registry
+        self._agent_registry = CollectorRegistry()
+        self._agent = connect(registry=self._agent_registry)
+
+    def relay(self, *sources, bus=None, engine=None):
+        sources, engine = sources or models.sources, engine or self._db.engine
+        return sql.publish(bus or self.bus, engine, *sources, interval=0.01)
+
+    def watch(self, type, *ids, **label):
+        """A watch that is past its second fetch, so that only an event can tell it more."""
+        watch = self._agent.watch(type, everything=not (ids or label), audit=None)
+        watch.subscribe(*ids, **label)
+        settle(watch)
+        return watch
+
+    def gauge(self, name, type="groups"):
+        return self.registry.get_sample_value(f"pyamqprpc_relay_{name}", {"type": type})
+
+    def resyncs(self):
+        return metric(self._agent_registry, "resyncs_total")
+
+
+def as_statement(statement):
+    return sa.text(statement) if isinstance(statement, str) else statement
+
+
+def add(model, **values):
+    return sa.insert(model).values(**values)
+
+
+def relayed(store):
+    """Fold all notes, and return what would be published: each id's resource, or None."""
+    events, after = {}, None
+    while (batch := store.read_batch(after)).fold or after:
+        assert not batch.unread, batch.error
+        events |= {each.id: each for each in batch.updated} | dict.fromkeys(batch.deleted)
+        assert not batch.fold or store.fold(batch.fold)
+        after = batch.resume
+    return events
+
+
+def relayed_data(store):
+    return {id: resource and resource.data for id, resource in relayed(store).items()}
+
+
+def data_of(watch):
+    return {id: resource.data for id, resource in watch.snapshot().items()}
+
+
+def group(*ports, name=""):
+    """The data of a group."""
+    return {"name": name, "ports": list(ports)}

@@ -1,0 +1,314 @@
+"""From a commit to a watch, through a real broker, and through the faults of each part."""
+
+import contextvars
+import re
+import threading
+import time
+
+import pytest
+import sqlalchemy as sa
+
+from pyamqprpc import Closed, ConfigError, sql
+from pyamqprpc.sql import _poller, _postgresql, _sender, _store
+from tests.kit import metric, wait_until
+
+from .models import A, B, C, Group, Port, Rule, groups_loaded_by, load_groups, ports
+from .scene import add, data_of, group, on, on_each_driver, on_postgresql
+
+on_sqlite = on("sqlite")
+LOGGED = {"options": "-c log_statement=all"}
+CONNECTIONS = "SELECT state FROM pg_stat_activity WHERE application_name = 'relay'"
+
+
+def named_engine(db):
+    return db.new_engine(connect_args={"application_name": "relay"})
+
+
+def relay_threads():
+    return [each.name for each in threading.enumerate() if each.name.startswith("pyamqprpc-relay")]
+
+
+@on_each_driver
+def test_commits_reach_watches_by_id_by_label_and_of_everything(db, fleet):
+    db.commit(add(Port, id=A, host="h1"), add(Port, id=B, host="h2"))
+    fleet.relay()
+    by_id, mine, all_ports = (
+        fleet.watch("groups", 1),
+        fleet.watch("ports", host="h1"),
+        fleet.watch("ports"),
+    )
+    assert (by_id.get(1), list(mine.snapshot())) == (None, [str(A)])
+
+    db.commit(add(Group, id=1), add(Rule, port=80, group_id=1))
+    db.commit(add(Port, id=C, host="h1", group_id=1))
+    db.commit(sa.update(Port).where(Port.id == A).values(host="h2"))
+    wait_until(lambda: data_of(by_id) == {"1": group(80)})
+    wait_until(lambda: data_of(mine) == {str(C): {"id": str(C), "host": "h1", "group_id": 1}})
+    wait_until(lambda: len(all_ports.snapshot(host="h2")) == 2 == len(all_ports.snapshot()) - 1)
+
+    db.commit(sa.delete(Group))
+    wait_until(lambda: not by_id.snapshot() and not mine.snapshot())
+    wait_until(lambda: (db.count("notes"), db.count("revisions")) == (0, 2))
+    assert fleet.resyncs() == 0
+
+
+def test_a_backlog_of_many_batches_is_relayed_by_two_relays(db, fleet, amqp_connect, monkeypatch):
+    monkeypatch.setattr(_store, "BATCH", 7)
+    fleet.relay(), fleet.relay(bus=amqp_connect())
+    watch = fleet.watch("groups")
+    db.commit(sa.insert(Group).values([{"id": id} for id in range(100)]))
+    db.commit("UPDATE groups SET name = 'new'")
+    wait_until(lambda: list(data_of(watch).values()) == [group(name="new")] * 100)
+    wait_until(lambda: db.count("notes") == 0)
+    assert ({each.revision for each in watch.snapshot().values()}, fleet.resyncs()) == ({2}, 0)
+
+
+@on_sqlite
+def test_a_batch_of_large_rows_does_not_overflow_the_publisher(
+    db, fleet, timings, amqp_link, monkeypatch
+):
+    monkeypatch.setattr(_sender, "FLUSH_BYTES", 10_000)
+    timings.max_buffer_bytes = 100_000
+    fleet.relay()
+    watch = fleet.watch("groups", 1)
+    with amqp_link.outage():
+        db.commit(sa.insert(Group).values([{"id": id, "name": "x" * 9000} for id in range(30)]))
+        wait_until(lambda: fleet.gauge("lag_seconds") > 0.2)
+    wait_until(lambda: db.count("notes") == 0 and watch.snapshot())
+    assert metric(fleet.registry, "publishes_total", outcome="not_sent") == 0
+
+
+@on_postgresql
+def test_notes_wait_until_the_broker_confirms_and_hold_no_transaction(db, fleet, amqp_link):
+    fleet.relay(engine=named_engine(db))
+    watch = fleet.watch("groups", 1)
+    amqp_link.silence()
+    db.commit(add(Group, id=1), add(Rule, port=80, group_id=1))
+    wait_until(lambda: fleet.gauge("lag_seconds") > 0.3)
+    assert (db.count("notes"), fleet.gauge("backlog"), fleet.gauge("backlog", "ports")) == (2, 2, 0)
+    wait_until(lambda: set(db.commit(CONNECTIONS)) == {("idle",)})
+    amqp_link.restore()
+    wait_until(lambda: data_of(watch) == {"1": group(80)})
+    wait_until(lambda: fleet.gauge("backlog") == fleet.gauge("lag_seconds") == 0)
+
+
+@on_sqlite
+def test_what_a_relay_could_not_send_is_sent_by_the_next(db, fleet, amqp_link, amqp_connect):
+    db.commit(add(Group, id=1))
+    relay = fleet.relay()
+    watch = fleet.watch("groups", 1)
+    wait_until(lambda: db.count("notes") == 0)
+    amqp_link.silence()
+    db.commit(add(Rule, port=80, group_id=1))
+    wait_until(lambda: fleet.gauge("lag_seconds") > 0.1)
+    relay.close(timeout=0.5)
+    assert db.count("notes") == 1
+    fleet.relay(bus=amqp_connect())
+    wait_until(lambda: data_of(watch) == {"1": group(80)})
+    assert fleet.resyncs() == 0
+
+
+@on("psycopg", "psycopg2")
+def test_a_crash_of_the_database_shows_as_lag_and_loses_nothing(
+    db, fleet, postgres, monkeypatch, caplog
+):
+    monkeypatch.setattr(_poller, "OVERDUE", 0.1)
+    monkeypatch.setattr(_poller, "RETRY_AFTER", 0.02)
+    fleet.relay()
+    watch = fleet.watch("groups", 1)
+    postgres.kill()
+    wait_until(lambda: fleet.gauge("lag_seconds") > 0.2)
+    postgres.start()
+    db.engine.dispose()
+    db.commit(add(Group, id=1))
+    wait_until(lambda: data_of(watch) == {"1": group()})
+    wait_until(lambda: fleet.gauge("lag_seconds") == 0)
+    assert "ports, groups: cannot ask the database for changes" in caplog.text
+    assert postgres.password not in caplog.text
+
+
+@on_sqlite
+def test_a_bad_row_puts_only_its_own_watchers_out_of_sync_until_it_loads(db, fleet, caplog):
+    def load(connection, ids):
+        return {id: float("nan") if id in bad else "fine" for id in ids}
+
+    bad = {A}
+    fleet.relay(sql.Source("ports", Port.id, labels=[Port.host], load=load))
+    unlucky, other = fleet.watch("ports", host="h1"), fleet.watch("ports", host="h2")
+    db.commit(add(Port, id=A, host="h1"), add(Port, id=B, host="h2"))
+    wait_until(lambda: not unlucky.synced)
+    wait_until(lambda: other.synced and data_of(other) == {str(B): "fine"})
+    wait_until(lambda: db.count("notes") == 0)
+    assert f"ports: cannot load ['{A}']" in caplog.text
+    bad.clear()
+    wait_until(lambda: data_of(unlucky) == {str(A): "fine"})
+
+
+@on_sqlite
+def test_a_label_may_be_empty_or_long(db, fleet):
+    fleet.relay()
+    empty, long = fleet.watch("ports", host=""), fleet.watch("ports", host="x" * 999)
+    db.commit(add(Port, id=A, host=""), add(Port, id=B, host="x" * 999), add(Port, id=C))
+    wait_until(lambda: (list(empty.snapshot()), list(long.snapshot())) == ([str(A)], [str(B)]))
+
+
+@on_sqlite
+def test_an_id_too_long_for_topic_routing_holds_up_no_other(db, memory_connect, caplog):
+    names = sa.Table("names", sa.MetaData(), sa.Column("id", sa.Text, primary_key=True))
+    source, bus = sql.Source("names", names.c.id), memory_connect(routing="topic")
+    db.install(source).commit(add(names, id="x" * 250), add(names, id="short"))
+    sql.publish(bus, db.engine, source)
+    wait_until(lambda: db.count("notes") == 0)
+    assert "names: cannot publish ['xxx" in caplog.text
+    assert "cannot load" not in caplog.text
+
+
+@on_postgresql
+def test_a_locked_table_holds_up_only_its_own_source(db, fleet):
+    db.commit(add(Group, id=1))
+    migration = db.begin("LOCK rules")
+    fleet.relay()
+    watch = fleet.watch("ports", A)
+    db.commit(add(Port, id=A))
+    wait_until(watch.snapshot)
+    assert fleet.gauge("backlog") == 1
+    migration.commit()
+    wait_until(lambda: db.count("notes") == 0)
+
+
+@on_postgresql
+def test_a_relay_that_freezes_in_a_fold_stops_no_other(db, fleet, monkeypatch):
+    monkeypatch.setattr(_postgresql, "FOLD_IDLE_LIMIT", 0.3)
+    frozen = db.new_engine().connect()
+    _postgresql.PostgreSQL().begin_write(frozen, patient=False)
+    frozen.execute(sa.text("UPDATE pyamqprpc.sources SET folds = folds + 1"))
+    fleet.relay()
+    db.commit(add(Group, id=1))
+    wait_until(lambda: db.count("notes") == 0)
+    frozen.invalidate()
+
+
+@on("psycopg", "psycopg2")
+def test_an_idle_relay_makes_one_query_an_interval_for_all_sources(db, fleet, postgres):
+    def statements():
+        return re.findall("LOG:  (?:statement|execute [^:]*): (.*)", postgres.log()[start:])
+
+    began = time.monotonic()
+    fleet.relay(engine=db.new_engine(pool_pre_ping=True, connect_args=LOGGED))
+    fleet.watch("ports"), fleet.watch("groups")
+    start = len(postgres.log())
+    seen = wait_until(lambda: len(found := statements()) > 20 and found[1:-1])
+    [query] = set(seen)
+    assert "FROM pyamqprpc.notes WHERE type IN ('ports', 'groups')" in query
+    assert len(seen) < (time.monotonic() - began) / 0.01
+
+
+@on_postgresql
+def test_the_applications_pool_is_neither_needed_nor_touched(db, fleet):
+    engine = db.new_engine(pool_size=1, max_overflow=0)
+    with engine.connect():
+        fleet.relay(engine=engine)
+        db.commit(add(Group, id=1))
+        assert fleet.watch("groups", 1).get(1).data == group()
+    assert engine.pool.checkedin() == 1
+
+
+@on_sqlite
+def test_triggers_that_vanish_under_a_relay_show_as_lag(db, fleet, monkeypatch, caplog):
+    monkeypatch.setattr(_poller, "CHECK_EVERY", 0.02)
+    fleet.relay()
+    db.commit("DROP TABLE rules")
+    wait_until(
+        lambda: fleet.gauge("lag_seconds") > 0.1 and fleet.gauge("lag_seconds", "ports") == 0
+    )
+    assert "groups: its triggers are missing" in caplog.text
+    db.install()
+    wait_until(lambda: fleet.gauge("lag_seconds") == 0)
+
+
+@on_sqlite
+def test_publish_refuses_missing_triggers_and_bad_options_and_leaves_nothing(db, fleet):
+    with pytest.raises(ConfigError, match="rules: its triggers are missing"):
+        fleet.relay(ports, sql.Source("rules", Rule.port))
+    with pytest.raises(ConfigError, match="interval must be a number of seconds"):
+        sql.publish(fleet.bus, db.engine, ports, interval=0)
+    with pytest.raises(ConfigError, match="must be a Bus, not this Engine"):
+        sql.publish(db.engine, fleet.bus, ports)
+    assert (relay_threads(), fleet.gauge("backlog", "ports")) == ([], None)
+
+
+@on_postgresql
+@pytest.mark.parametrize("closed", ["relay", "bus"])
+def test_closing_ends_threads_connections_and_gauges_with_no_resync(db, fleet, closed):
+    relay = fleet.relay(engine=named_engine(db))
+    fleet.watch("groups", 1)
+    assert len(relay_threads()) == 3
+    (relay if closed == "relay" else fleet.bus).close()
+    assert (relay_threads(), fleet.gauge("backlog"), fleet.resyncs()) == ([], None, 0)
+    wait_until(lambda: not db.commit(CONNECTIONS))
+    relay.close()
+    fleet.bus.close()
+    with pytest.raises(Closed):
+        fleet.relay()
+
+
+@on_sqlite
+def test_each_load_starts_in_the_context_of_publish(db, fleet):
+    def load(connection, ids):
+        seen.append(variable.get())
+        variable.set("left over")
+        return load_groups(connection, ids)
+
+    variable, seen = contextvars.ContextVar("variable"), []
+    variable.set("of publish")
+    fleet.relay(groups_loaded_by(load))
+    for id in (1, 2):
+        db.commit(add(Group, id=id))
+        wait_until(lambda: db.count("notes") == 0)
+    assert seen == ["of publish"] * 2
+
+
+FORKER = """
+    import os, sys, threading, time, warnings
+    import pyamqprpc, sqlalchemy as sa
+    from pyamqprpc import sql
+    from tests.sql.models import groups_loaded_by, load_groups
+
+    def load(connection, ids):
+        loading.set()
+        time.sleep(0.1)
+        return load_groups(connection, ids)
+
+    def open_files():
+        paths = [f"/proc/self/fd/{fd}" for fd in os.listdir("/proc/self/fd")]
+        names = [os.readlink(path) for path in paths if os.path.exists(path)]
+        if url.port:  # the sockets whose other end is the database
+            rows = [line.split() for line in open("/proc/net/tcp")]
+            theirs = [f"socket:[{row[9]}]" for row in rows if row[2].endswith(f":{url.port:04X}")]
+        else:
+            theirs = [url.database]
+        return sum(name in theirs for name in names)
+
+    warnings.simplefilter("ignore", DeprecationWarning)
+    loading, url = threading.Event(), sa.make_url(sys.argv[1])
+    with pyamqprpc.connect() as bus:
+        relay = sql.publish(bus, sa.create_engine(url), groups_loaded_by(load), interval=0.01)
+        loading.wait()
+        print(open_files() > 0)
+        if not os.fork():
+            print(open_files())
+            relay.close()
+            sys.exit()
+        print(os.wait()[1])
+        bus.wait()
+"""
+
+
+def test_a_fork_in_the_middle_of_a_batch_hands_the_child_no_connection(db, fleet, spawn):
+    db.commit(add(Group, id=1))
+    process = spawn(FORKER, db.url)
+    assert [process.readline() for _ in range(3)] == ["True", "0", "0"]
+    watch = fleet.watch("groups", 1)
+    db.commit(add(Rule, port=80, group_id=1))
+    wait_until(lambda: data_of(watch) == {"1": group(80)})
+    assert process.stderr == ""

@@ -1,0 +1,73 @@
+"""The rules by which revisions follow from notes, against a model of a database."""
+
+from collections import Counter
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pyamqprpc.sql._revisions import Counts
+
+KEYS = "abc"
+keys = st.sampled_from(KEYS)
+relays = st.sampled_from([1, 2])
+steps = st.one_of(
+    st.tuples(st.sampled_from(["write", "delete"]), keys),
+    st.tuples(st.just("read"), relays, st.sets(keys, min_size=1)),
+    st.tuples(st.just("fold"), relays),
+)
+
+
+class Model:
+    """The key a exists from before the triggers. A state is the number of its commit."""
+
+    def __init__(self):
+        self.states, self.commits = {"a": 0}, 0
+        self.notes, self.bases, self.floor, self.folds = Counter(), {}, 0, 0
+        self.in_hand, self.sent = {}, {"a": (0, 0)}
+
+    def counts(self, keys):
+        bases = {key: base for key, base in self.bases.items() if key in keys}
+        return Counts(self.folds, self.floor, bases, {key: self.notes[key] for key in keys})
+
+    def fetch(self, keys=KEYS):
+        counts = self.counts(keys)
+        return {key: (counts.revision(key), self.states[key]) for key in keys if key in self.states}
+
+    def write(self, key):
+        self.commits += 1
+        self.states[key] = self.commits
+        self.notes[key] += 1
+
+    def delete(self, key):
+        self.states.pop(key, None)
+        self.notes[key] += 1
+
+    def read(self, relay, keys):
+        noted = [key for key in keys if self.notes[key]]
+        found = self.fetch(noted)
+        self.in_hand[relay] = self.counts(noted).fold(found), found
+
+    def fold(self, relay):
+        fold, found = self.in_hand.pop(relay, (None, None))
+        if fold and fold.number == self.folds + 1:
+            self.folds, self.floor = fold.number, fold.floor
+            self.notes.subtract(fold.notes)
+            self.bases = {k: v for k, v in (self.bases | fold.bases).items() if k not in fold.gone}
+            self.sent = {k: v for k, v in (self.sent | found).items() if k not in fold.gone}
+
+
+@settings(max_examples=200)
+@given(st.lists(steps, min_size=15, max_size=40))
+def test_revisions_rise_with_each_state_and_rest_at_what_was_sent(steps):
+    model = Model()
+    seen = model.fetch()
+    for name, *args in [*steps, ("read", 1, KEYS), ("fold", 1)]:
+        getattr(model, name)(*args)
+        for key, (revision, state) in model.fetch().items():
+            if key in seen:
+                assert revision >= seen[key][0] + (state != seen[key][1])
+            seen[key] = revision, state
+            assert model.notes[key] or model.sent[key] == (revision, state)
+    assert model.sent == model.fetch()
+    assert not +model.notes
+    assert model.bases.keys() <= model.states.keys()
