@@ -1,80 +1,94 @@
-"""JSON that arrives exactly as it was sent, or is refused."""
+"""JSON that arrives exactly as it was sent, or is refused.
+
+msgspec does the work. What it would change or cannot handle, such as a subclass or a lone
+surrogate, is rare, and goes through a full check and the standard library.
+"""
 
 import json
 import math
 import re
 from typing import Any
 
+import msgspec
+
 from ._errors import EncodeError
 
 MAX_DEPTH = 200  # far enough below Python's recursion limit for any peer to decode it
 
-_PLAIN: frozenset[type] = frozenset({str, int, bool, type(None)})
 _SPLIT_CHARACTER = re.compile("[\ud800-\udbff][\udc00-\udfff]")  # would be read back as one
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False).encode
-_decode = json.JSONDecoder().raw_decode
-
-
-class _Unfit(Exception):
-    """JSON cannot hold a value. The arguments are the reason and the path to the value."""
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder().decode
 
 
 def dumps(value: Any, what: str, depth: int = MAX_DEPTH) -> str:
-    """Encode as ASCII, or raise an ``EncodeError`` that begins with ``what``."""
+    """Encode, or raise an ``EncodeError`` that begins with ``what``. ``Raw`` is passed as it is."""
     try:
-        if type(value) not in _PLAIN:
-            _check(value, depth, _PLAIN)
-        text = _encode(value)
-        if "\\" in text and "\\ud" in text:  # the first search is far faster, and mostly enough
-            _check(value, depth, _PLAIN - {str})
-        return text
-    except _Unfit as unfit:
-        reason, path = unfit.args
-        raise EncodeError(f"{what}{path:.120} {reason}") from None
+        encoded = _encode(value)  # first, since it stops at a cycle
+        if type(value) is str or _is_plain(value, depth) or type(value) is msgspec.Raw:
+            return encoded.decode()
+    except Exception:
+        pass  # the full check says why
+    try:
+        _check(value, depth, "")
+        return json.dumps(value, separators=(",", ":"), check_circular=False)
     except RecursionError:
         raise EncodeError(f"{what} is nested more than {depth} deep, the limit") from None
+    except TypeError as unfit:
+        raise EncodeError(f"{what}{unfit}") from None
     except ValueError as error:  # an int with more digits than Python will convert
         raise EncodeError(f"{what} cannot be sent: {error}") from None
 
 
-def _check(value: Any, depth: int, plain: frozenset[type]) -> None:
-    """Raise ``_Unfit`` for a value that JSON would change. Types in ``plain`` are not checked."""
-    items: Any
-    if isinstance(value, dict):
-        items = value.items()
-        for key in value:
-            if not isinstance(key, str):
-                raise _Unfit(f"has the key {key!r:.60}, and JSON keys must be text", "")
-        if str not in plain:
-            for key in value:
-                _check(key, depth, plain)
-    elif isinstance(value, (list, tuple)):
-        items = enumerate(value)
+def _is_plain(value: Any, depth: int) -> bool:
+    """Whether it is made of JSON's own types alone. Raises ``TypeError`` for a key that is no text.
+
+    It goes level by level, which takes half the time of recursion.
+    """
+    level = [value]
+    while level:
+        below: list[Any] = []
+        for each in level:
+            kind = type(each)
+            if kind is str or each is None or kind is int or kind is bool:
+                continue
+            if kind is dict and depth:
+                "".join(each)
+                below += each.values()
+            elif (kind is list or kind is tuple) and depth:
+                below += each
+            elif kind is not float or not math.isfinite(each):
+                return False
+        level, depth = below, depth - 1
+    return True
+
+
+def _check(value: Any, depth: int, path: str) -> None:
+    """Raise a ``TypeError`` with the path and the reason, for a value that JSON would change."""
+    fault = ""
+    if isinstance(value, (dict, list, tuple)):
+        if not depth:
+            raise RecursionError
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if isinstance(value, dict) and not isinstance(key, str):
+                raise TypeError(f"{path:.120} has the key {key!r:.60}, and JSON keys must be text")
+            _check(key, depth, path)
+            _check(item, depth - 1, f"{path}[{key!r}]")
     elif isinstance(value, float) and not math.isfinite(value):
-        raise _Unfit(f"is {value}, which JSON cannot hold", "")
+        fault = f"is {value}, which JSON cannot hold"
     elif isinstance(value, str) and _SPLIT_CHARACTER.search(value):
-        raise _Unfit("holds a pair of surrogates, which JSON would join into one character", "")
-    elif isinstance(value, (str, int, float)):
-        return
-    else:
-        raise _Unfit(f"is of type {type(value).__name__}, which JSON cannot hold", "")
-    if not depth:
-        raise RecursionError
-    for key, item in items:
-        if type(item) not in plain:
-            try:
-                _check(item, depth - 1, plain)
-            except _Unfit as unfit:
-                reason, path = unfit.args
-                raise _Unfit(reason, f"[{key!r}]{path}") from None
+        fault = "holds a pair of surrogates, which JSON would join into one character"
+    elif not isinstance(value, (str, int, float, type(None))):
+        fault = f"is of type {type(value).__name__}, which JSON cannot hold"
+    if fault:
+        raise TypeError(f"{path:.120} {fault}")
 
 
-def loads(text: str) -> Any:
+def loads(text: str | bytes) -> Any:
     """Decode, raising nothing but ``ValueError`` whatever a peer has sent."""
     try:
-        value, end = _decode(text := text.strip())  # twice as fast as `decode`
+        try:
+            return _decode(text)
+        except (msgspec.DecodeError, ValueError):  # perhaps a lone surrogate, or oslo's NaN
+            return json.loads(text if isinstance(text, str) else text.decode())
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
-    if end < len(text):
-        raise ValueError("it has more text after its JSON value")
-    return value

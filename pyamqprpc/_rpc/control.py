@@ -34,7 +34,7 @@ def is_notice(body: bytes) -> bool:
 
 def decode(body: bytes) -> dict[str, Any]:
     """Raises ``ValueError``. A kind that a later release has added is passed through."""
-    notice: dict[str, Any] = _json.loads(body.decode())
+    notice: dict[str, Any] = _json.loads(body)
     for name, kind in _FIELDS.get(str(notice["notice"]), {}).items():
         value = notice.get(name)
         if (

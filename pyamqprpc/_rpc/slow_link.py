@@ -16,7 +16,7 @@ class CutDeliveries:
     """The connections that ended in the middle of a delivery from one queue."""
 
     def __init__(self) -> None:
-        self.size = math.inf  # of the last such delivery, until one as large has arrived whole
+        self.size = math.inf  # of the last such delivery, until one like it has arrived whole
         self._at = -math.inf
 
     def is_hopeless(self, size: int, now: float) -> bool:
@@ -28,5 +28,5 @@ class CutDeliveries:
         return is_second
 
     def arrived(self, size: int) -> None:
-        if size >= self.size:
+        if size >= 0.9 * self.size:
             self.size = math.inf

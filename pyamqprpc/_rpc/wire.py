@@ -23,7 +23,7 @@ _CONTEXT = "_context_"
 
 def unwrap(body: bytes) -> tuple[dict[str, Any], bool]:
     """The payload, and whether it came in an envelope. Raises ``ValueError``."""
-    payload = _json.loads(body.decode())
+    payload = _json.loads(body)
     enveloped = type(payload) is dict and "oslo.message" in payload
     if enveloped:
         if payload.get("oslo.version") != "2.0" or type(payload["oslo.message"]) is not str:
@@ -39,7 +39,7 @@ def wrap(payload: str, enveloped: bool) -> bytes:
 
 
 def _escape(text: str) -> str:
-    """JSON text as the inside of a JSON string. It is printable ASCII, so this is all it takes."""
+    """JSON text as the inside of a JSON string. It has no control characters to escape."""
     return text.replace("\\", "\\\\").replace('"', '\\"')
 
 
@@ -66,14 +66,27 @@ def call_fields(idempotent: bool, monitor_timeout: float | None) -> str:
 
 
 def context_fields(context: Mapping[str, Any], where: str) -> str:
-    return "".join(
-        f"{quote(_CONTEXT + key)}:{_json.dumps(value, f'{where}: context entry {key}')},"
-        for key, value in context.items()
-    )
+    if not context:
+        return ""
+    try:
+        return (
+            _json.dumps(
+                {_CONTEXT + key: context[key] for key in context}, where, _json.MAX_DEPTH + 1
+            )[1:-1]
+            + ","
+        )
+    except EncodeError:
+        for key, value in context.items():
+            _json.dumps(value, f"{where}: context entry {key}")
+        raise
 
 
-def tail(method: str, args: dict[str, Any], more: str, enveloped: bool, where: str) -> bytes:
-    """All of a request but its ids, which change when it is sent again."""
+def tail(method: str, args: dict[str, Any], more: str, may_wrap: bool, where: str) -> bytes:
+    """All of a request but its ids, which change when it is sent again.
+
+    oslo takes a request with no envelope too, which spares encoding it twice. But its parser then
+    turns an object with keys such as ``__type__`` into a value, so those still get the envelope.
+    """
     try:
         encoded = _json.dumps(args, where, _json.MAX_DEPTH + 1)
     except EncodeError:
@@ -81,11 +94,16 @@ def tail(method: str, args: dict[str, Any], more: str, enveloped: bool, where: s
             _json.dumps(value, f"{where}: argument {name}")
         raise
     text = f'{more}"method":{quote(method)},"args":{encoded}}}'
-    return tail_of(text, enveloped)
+    return tail_of(text, may_wrap and '"__' in text)
+
+
+def is_enveloped(tail: bytes) -> bool:
+    """Whether the result of ``tail`` is in an envelope; a bare one ends with its arguments."""
+    return tail.endswith(b'"}')
 
 
 def tail_of(members: str, enveloped: bool) -> bytes:
-    """The same from any encoder's JSON object, in ASCII and without its opening brace."""
+    """The same from any encoder's JSON object, without its opening brace."""
     return (_escape(members) + '"}' if enveloped else members).encode()
 
 

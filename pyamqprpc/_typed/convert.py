@@ -1,12 +1,12 @@
 """Between values of an annotated type and plain JSON. pydantic converts; this checks its work."""
 
 import dataclasses
-import json
 from typing import Any
 
 import pydantic
 
-from pyamqprpc._errors import ConfigError
+from pyamqprpc import _json
+from pyamqprpc._errors import ConfigError, EncodeError
 
 # Dataclasses and TypedDicts inherit this. A pydantic model has its own.
 _CONFIG = pydantic.ConfigDict(
@@ -17,7 +17,6 @@ _CONFIG = pydantic.ConfigDict(
     ser_json_inf_nan="constants",  # which is refused later; the default would send null
 )
 _SCALAR_ERRORS = {"int_type", "float_type", "bool_type", "string_type"}
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class Misfit(ValueError):
@@ -47,23 +46,28 @@ class Converter:
         """
         try:
             self._adapter.validate_python((value,))  # dumping alone would send True as the int 1
-            (plain,) = self._adapter.dump_python(
-                (value,), mode="json", by_alias=True, round_trip=True, warnings="error"
+            text = self._adapter.dump_json(
+                (value,), by_alias=True, round_trip=True, warnings="error"
             )
         except pydantic.ValidationError as error:
             raise _misfit(name, error) from None
         except (ValueError, TypeError) as error:
             raise Misfit(f"{name} cannot be sent: {' '.join(str(error).split()):.300}") from None
-        arriving = self.load(plain, name)
+        arriving = self._load(text, name)
         if arriving != value and (path := _changed(value, arriving)) is not None:
             raise Misfit(
                 f"{name}{path} would not arrive as it is; JSON cannot hold it as that type"
             )
-        return plain
+        return _json.loads(text)[0]
 
     def load(self, plain: Any, name: str) -> Any:
         """The value of the annotated type that these plain JSON values stand for."""
-        text = _encode([plain])
+        try:
+            return self._load(_json.dumps([plain], name, _json.MAX_DEPTH + 1), name)
+        except EncodeError as error:  # oslo.messaging can send NaN
+            raise Misfit(error) from None
+
+    def _load(self, text: str | bytes, name: str) -> Any:
         try:
             try:
                 return self._adapter.validate_json(text, strict=True)[0]

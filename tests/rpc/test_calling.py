@@ -23,7 +23,7 @@ from pyamqprpc import (
 from pyamqprpc._rpc.calling import caller
 from tests.kit import metric, wait_until
 
-from .kit import WAIT, Desk, Peer, confirmed, discarded, inside, results
+from .kit import WAIT, Desk, Peer, confirmed, discarded, inside, payload, results
 
 
 @pytest.mark.parametrize("reply_queue", ["shared", "per-call"])
@@ -293,3 +293,16 @@ def test_closing_the_bus_ends_each_call_with_what_is_known(desk, client, amqp_bu
     for send in (client.call, client.submit, client.cast):
         with pytest.raises(Closed, match="desk.echo"):
             send("echo", value=1)
+
+
+@pytest.mark.parametrize(("value", "enveloped"), [({"type": 1}, False), ({"__type__": 1}, True)])
+def test_only_a_request_that_oslos_parser_could_change_gets_an_envelope(
+    client, admin, value, enveloped
+):
+    peer = Peer(admin, "desk")
+    client.cast("echo", value=value)
+    message = wait_until(lambda: admin.get(peer.queue))
+    assert (b"oslo.message" in message.body, payload(message)["args"]) == (
+        enveloped,
+        {"value": value},
+    )

@@ -2,12 +2,15 @@
 
 import datetime
 import decimal
+import enum
+import json
 import math
 import re
 import uuid
+from collections import OrderedDict
 
 import pytest
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from pyamqprpc import EncodeError, _json
@@ -92,3 +95,73 @@ def test_an_int_that_python_would_not_read_back_is_refused():
 def test_decoding_raises_nothing_but_value_error(text):
     with pytest.raises(ValueError):
         _json.loads(text)
+
+
+class Text(str):
+    pass
+
+
+class Level(enum.IntEnum):
+    HIGH = 2
+
+
+class Colour(enum.Enum):
+    RED = "red"
+
+
+ODD = [
+    *UNFIT,
+    *(
+        Text("a"),
+        Level.HIGH,
+        Colour.RED,
+        OrderedDict(a=1),
+        (1, (2,)),
+        {Text("k"): 1},
+        {Level.HIGH: 1},
+    ),
+    *("\ud800", {"\udc00": 1}, 2**64, -(10**400), 1e308, -0.0, bytearray(1), frozenset(), object()),
+    *(nested(depth) for depth in (197, 198, 199, 200, 201)),
+    {Colour.RED: 1},
+]
+
+
+def by_the_rules(value, depth=200):
+    """What must arrive, by the documented rules alone. Raises ValueError if it must be refused."""
+    if isinstance(value, (dict, list, tuple)) and depth:
+        if not isinstance(value, dict):
+            return [by_the_rules(item, depth - 1) for item in value]
+        if all(isinstance(key, str) for key in value):
+            return {by_the_rules(key): by_the_rules(value[key], depth - 1) for key in value}
+    elif isinstance(value, str) and not re.search("[\ud800-\udbff][\udc00-\udfff]", value):
+        return str(value)
+    elif (
+        value is None or isinstance(value, bool) or (type(value) is float and math.isfinite(value))
+    ):
+        return value
+    elif isinstance(value, int):
+        return int(value)
+    raise ValueError
+
+
+@settings(max_examples=400)
+@given(
+    st.recursive(
+        VALUES | st.integers(0, len(ODD) - 1).map(ODD.__getitem__),
+        lambda inner: st.lists(inner, max_size=3) | st.dictionaries(TEXT, inner, max_size=3),
+        max_leaves=4,
+    )
+)
+def test_any_value_arrives_or_is_refused_as_the_documented_rules_say(value):
+    try:
+        expected = repr(by_the_rules(value))
+    except ValueError:
+        with pytest.raises(EncodeError):
+            _json.dumps(value, "it")
+    else:
+        encoded = _json.dumps(value, "it").encode()
+        assert repr(_json.loads(encoded)) == repr(json.loads(encoded)) == expected
+
+
+def test_what_oslo_sends_beyond_json_is_read():
+    assert repr(_json.loads(b"[NaN, -Infinity, 1e999]")) == "[nan, -inf, inf]"

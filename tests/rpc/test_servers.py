@@ -10,9 +10,10 @@ import pytest
 
 from pyamqprpc import ServerLost, rpc
 from pyamqprpc._rpc.serving import job, policy
+from pyamqprpc._rpc.serving.prefetch import Prefetch
 from tests.kit import metric, wait_until
 
-from .kit import WAIT, confirmed, discarded, payload, queue, results
+from .kit import WAIT, Desk, confirmed, discarded, payload, queue, results
 
 
 def test_a_method_outlasts_ten_heartbeats_the_last_of_them_in_a_drain(
@@ -245,3 +246,35 @@ def test_a_suspect_cast_skips_pacing_before_a_quorum_queue_would_drop_it(serve, 
                 wait_until(lambda: channel.basic_get("desk")[0])
     wait_until(lambda: admin.depth("desk") == 2)
     serve().wait_for("waited long", "has its turn")
+
+
+def test_a_server_takes_fewer_requests_at_once_while_they_are_large(memory_connect):
+    class Large(Desk):
+        @rpc
+        def hold(self, tag, padding):
+            return super().hold(tag)
+
+    server = memory_connect().serve("desk", desk := Large())
+    client, prefetch = memory_connect().client("desk"), server._service.queues.shared._prefetch
+    futures = [client.submit("hold", tag=n, padding="x" * 15_000_000) for n in range(5)]
+    wait_until(lambda: prefetch.count == 4)
+    for tag in range(5, 20):
+        client.cast("hold", tag=tag, padding="")
+    wait_until(lambda: len(desk.started) >= 9)
+    assert client.options(timeout=0.3).submit("echo", value=1).exception(WAIT)
+    assert len(desk.started) < 20
+    desk.gate.set()
+    assert results(futures) == [*range(5)]
+    desk.wait_for(*range(20))
+
+
+def test_the_prefetch_is_restored_once_large_requests_have_stopped():
+    prefetch = Prefetch(32)
+    for tag in range(5):
+        assert prefetch.count == 32
+        prefetch.delivered(tag, 15_000_000, now=0)
+    prefetch.tick(100)
+    assert prefetch.count == 4
+    prefetch.large.clear()
+    prefetch.tick(prefetch.due)
+    assert prefetch.count == 32

@@ -14,7 +14,6 @@ import sqlalchemy
 from fastapi import FastAPI
 from sqlalchemy.orm import sessionmaker
 
-import pyamqprpc
 from pyamqprpc import RemoteError, rpc
 from pyamqprpc._rpc.calling.caller import CALL_BYTES
 from tests.kit import wait_until

@@ -1,6 +1,5 @@
 """The public face of calling."""
 
-import concurrent.futures
 import copy
 import functools
 import math
@@ -24,6 +23,7 @@ from pyamqprpc._rpc.request import Request, running
 from pyamqprpc._settings import Settings
 
 from .caller import OVERDUE, Caller
+from .future import Waiter
 from .gather import GatherCall
 from .invocation import Invocation
 from .options import ClientOptions, checked
@@ -141,12 +141,15 @@ class Client:
         be sent, or a closed bus, raises here and not through the future.
         """
         caller = self._caller()
-        call, invocation = self._prepare(Outgoing, caller, method, args, kwargs, self._call_fields)
+        call, invocation = self._prepare(
+            Outgoing, caller, method, args, kwargs, self._call_fields, waits=False
+        )
         call.blocking = False
         call.finish = invocation.finish if invocation else None
         with _LeavingOnError(invocation):
             caller.submit(call)
-        return call.future
+        future: Future[Any] = call.future
+        return future
 
     @overload
     def cast(self, method: str, /, **kwargs: Any) -> None: ...
@@ -185,7 +188,9 @@ class Client:
         """
         caller, limit = self._caller(), min(self._settings.max_message_bytes, 4 * BATCH_BYTES)
         fields = wire.call_fields(False, None) + wire.fields({"_stream": limit})
-        call, invocation = self._prepare(StreamCall, caller, method, args, kwargs, fields)
+        call, invocation = self._prepare(
+            StreamCall, caller, method, args, kwargs, fields, waits=False
+        )
         invocation = invocation or Invocation(call.where, None, ())
         call.prepare(caller)
         call.finish = functools.partial(last_items, invocation, call.where)
@@ -236,6 +241,7 @@ class Client:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         call_fields: str | None,
+        waits: bool = True,
     ) -> tuple[Call, Invocation | None]:
         """Convert the arguments, enter the middleware and encode. A cast has no ``call_fields``."""
         began, target, options, settings = monotonic(), self._target, self._options, self._settings
@@ -291,7 +297,8 @@ class Client:
             if invocation:
                 invocation.leave(error)
             raise
-        call = kind(caller.new_future(), target, method, where, tail, began, deadline, is_cast)
+        future = Waiter(caller.new_id()) if waits else caller.new_future()
+        call = kind(future, target, method, where, tail, began, deadline, is_cast)
         if origin:
             call.origin, call.inherits_deadline = origin, inherits_deadline
             call.was_late = deadline <= began
@@ -336,17 +343,18 @@ class _LeavingOnError:
 def _send_and_wait(caller: Caller, call: Outgoing) -> Any:
     if _threads.is_io():  # as in a `__del__`; the thread would be waiting for itself
         raise Unavailable(f"{call.where}: the library's I/O thread cannot wait for a request")
+    waiter = call.future
     caller.submit(call)
     try:
-        call.future.done_lock.acquire(True, max(0, call.deadline + OVERDUE - monotonic()))
-        return call.future.result(0)
-    except Error:
+        if not waiter.done_lock.acquire(True, max(0, call.deadline + OVERDUE - monotonic())):
+            raise CallTimeout(f"{call.where}: no answer by the deadline; it may still run")
+    except BaseException as error:  # or Ctrl-C
+        waiter.abandoned = True
+        caller.cancel(call.id, error)
         raise
-    except concurrent.futures.TimeoutError:
-        call.future.cancel()
-        raise CallTimeout(f"{call.where}: no answer by the deadline; it may still run") from None
-    except BaseException:  # Ctrl-C
-        call.future.cancel()
-        raise
+    if waiter.error is None:
+        return waiter.value
+    try:
+        raise waiter.error
     finally:
-        del call  # break the cycle from the future through its error's traceback to this frame
+        waiter.error = None  # break the cycle through the error's traceback and this frame

@@ -12,7 +12,7 @@ from pyamqprpc._rpc import wire
 from pyamqprpc._rpc.request import Request
 
 from .calls import Call, PendingCalls
-from .future import CallFuture
+from .future import CallFuture, Waiter
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Outgoing(Call):
 
     def __init__(
         self,
-        future: CallFuture,
+        future: CallFuture | Waiter,
         target: Target,
         method: str,
         where: str,
@@ -60,7 +60,7 @@ class Outgoing(Call):
     ) -> None:
         monitor = math.inf if is_cast else target.monitor
         super().__init__(future.call_id, where, deadline, target.idempotent, is_cast, monitor)
-        self.future = future
+        self.future: Any = future
         self.target = target
         self.method = method
         self.tail = tail  # the encoded request without its ids; see ``wire.tail``
@@ -81,7 +81,7 @@ class Outgoing(Call):
             self.sent_at, copy.deadline = now, now + left * wire.EXPIRES_AT
         # A fanout goes to private queues, which need not outlast the broker.
         copy.persistent = self.is_cast and not self.target.fanout
-        copy.body = wire.request(self.tail, not self.target.per_call, *head)
+        copy.body = wire.request(self.tail, wire.is_enveloped(self.tail), *head)
 
     def on_confirmed(self) -> None:
         """The broker has taken a copy."""

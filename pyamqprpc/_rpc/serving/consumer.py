@@ -17,6 +17,8 @@ from pyamqprpc._rpc import slow_link, topology
 from pyamqprpc._rpc.declare import ensure_queue, find_promptly
 from pyamqprpc._rpc.wire import PING
 
+from .prefetch import LARGE, Prefetch
+
 _log = _logs.get(__name__)
 
 FILLER = f'{{"method":"{PING}"}}'.encode()  # for the shielded cancel: a cast that harms no server
@@ -43,7 +45,7 @@ class QueueConsumer:
         self.on_stopped: Callable[[], None] = lambda: None
         self._io = io
         self._key = key
-        self._prefetch = prefetch
+        self._prefetch = Prefetch(prefetch)
         self._on_delivery = on_delivery
         self._wanted = True
         self._tag = ""  # of the consumer, while there is one
@@ -67,6 +69,8 @@ class QueueConsumer:
 
     def ack(self, delivery: Delivery) -> None:
         if self._held_acks is None:
+            if self._prefetch.large and delivery.channel is self.channel:
+                self._prefetch.large.pop(delivery.tag, None)
             delivery.channel.ack(delivery.tag)
         else:
             self._held_acks.append(functools.partial(self.ack, delivery))
@@ -82,16 +86,18 @@ class QueueConsumer:
         elif self._held_acks is not None:
             self._held_acks.append(functools.partial(self.ack_and_confirm, delivery, then))
         else:
-            channel.ack(delivery.tag)
+            self.ack(delivery)
             channel.write_acks()
-            channel.set_prefetch(self._prefetch).waiters.append(lambda: then(not channel.error))
+            channel.set_prefetch(self._prefetch.count).waiters.append(
+                lambda: then(not channel.error)
+            )
 
     async def _maintain(self, connection: Connection) -> None:
         await self._set_up(connection)
         with connection.channel() as channel:
             self.channel = channel
             try:
-                channel.set_prefetch(self._prefetch)
+                self._prefetch.large.clear()
                 await self._consume(connection, channel)
             finally:
                 self.channel, self.consuming, self.is_set_up = None, False, False
@@ -103,16 +109,18 @@ class QueueConsumer:
     async def _consume(self, connection: Connection, channel: Channel) -> None:
         # The broker may still be feeding our consumer on a half-open connection. Outrank it until
         # its heartbeats have run out, and no longer, or other servers would get too little work.
-        io, priority, self._tag = self._io, 0, ""
+        io, terms, self._tag = self._io, (0, 0), ""
         outrank_until = io.connected_at + 3 * io.settings.heartbeat + 1 if io.generation > 1 else 0
         while True:
             now, old_tag = monotonic(), self._tag
-            wanted_priority = io.generation if now < outrank_until else 0
+            self._prefetch.tick(now)
+            # Both belong to a consumer, so a change of either takes a new one.
+            wanted_terms = (io.generation if now < outrank_until else 0, self._prefetch.count)
             if not self._wanted or now < self._paused_until:
                 self._tag = ""
-            elif not self._tag or priority != wanted_priority:
-                self.consuming, priority = True, wanted_priority
-                await self._start_consuming(channel, priority)
+            elif not self._tag or terms != wanted_terms:
+                self.consuming, terms = True, wanted_terms
+                await self._start_consuming(channel, *terms)
             self.is_set_up = True
             self.supervisor.up()
             if old_tag and old_tag != self._tag:
@@ -121,12 +129,13 @@ class QueueConsumer:
                 self.consuming = False
                 self.on_stopped()
             later = [at for at in (outrank_until, self._paused_until) if at > now]
-            await channel.wait(min([self._bind_at, *later]) - monotonic())
+            await channel.wait(min([self._bind_at, self._prefetch.due, *later]) - monotonic())
             if monotonic() >= self._bind_at:
                 with contextlib.suppress(Refused):  # raising would drop the requests in hand
                     await self._bind(connection)
 
-    async def _start_consuming(self, channel: Channel, priority: int) -> None:
+    async def _start_consuming(self, channel: Channel, priority: int, prefetch: int) -> None:
+        channel.set_prefetch(prefetch)
         tag, started = channel.consume(
             self.queue.name,
             self._deliver,
@@ -145,7 +154,6 @@ class QueueConsumer:
         try:
             channel.write_acks()
             await shielded_cancel.cancel(self._io, channel, self.queue, tag, self._deliver, FILLER)
-            channel.set_prefetch(self._prefetch)
         finally:
             self._held_acks = None
             for ack in held:
@@ -171,7 +179,11 @@ class QueueConsumer:
             )
 
     def _deliver(self, delivery: Delivery) -> None:
-        self._cuts.arrived(len(delivery.body))
+        if (size := len(delivery.body)) >= slow_link.MIN_BYTES // 2:
+            self._cuts.arrived(size)
+            if size >= LARGE:
+                self._prefetch.delivered(delivery.tag, size, monotonic())
+                delivery.channel.wake()
         if delivery.body == FILLER:
             self.ack(delivery)
         else:

@@ -158,7 +158,7 @@ def _run_generator(job: Job, items: Iterable[Any], limit: int) -> str:
             text = _json.dumps(typed.dump(item) if typed else item, "an item")
             if stream:
                 if (
-                    2 * len(text) + 1000 > limit
+                    4 * len(text) + 1000 > limit
                     and len(job.incoming.replies(text)[0]) + 100 > limit
                 ):
                     raise EncodeError(f"an item is over max_message_bytes of {limit}")

@@ -36,8 +36,8 @@ class StreamSender:
         self._ack = ack
         self._count = count
         self._began = self.yielded_at = monotonic()
-        # Escaping in the envelope can double a text.
-        batch_bytes = min(incoming.stream_bytes, io.settings.max_message_bytes) // 4
+        # The window counts characters, each of which can take four bytes.
+        batch_bytes = min(incoming.stream_bytes, io.settings.max_message_bytes) // 5
         self._window = SendWindow(batch_bytes, self._began)
         self._room = threading.Condition(threading.Lock())
         self._busy = False  # a flush will come unasked
