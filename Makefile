@@ -5,6 +5,13 @@ VENV ?= .venv
 WORKERS ?= 4
 PINS ?=
 ARGS ?=
+BROKER ?=
+
+ifneq ($(BROKER),)
+export PYAMQPRPC_RABBITMQ_BIN := \
+	$(or $(shell .ci/install-rabbitmq4 $(BROKER)),$(error cannot set up BROKER=$(BROKER)))
+override undefine PYAMQPRPC_URL
+endif
 
 .PHONY: demo test test-slow test-openstack lint docs soak bench dashboard broker prometheus postgres
 

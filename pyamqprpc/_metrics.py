@@ -255,12 +255,13 @@ if _values_lock:
     os.register_at_fork(
         before=_values_lock.acquire,
         after_in_parent=_values_lock.release,
-        after_in_child=_values_lock.release,
     )
 
 
 def _after_fork() -> None:
     global _lock
+    if _values_lock:  # before any metric is touched
+        _values_lock._at_fork_reinit()
     _lock = threading.Lock()
     for metrics in list(_by_registry.values()):
         metrics._forget_parent()

@@ -16,7 +16,7 @@ from pyamqprpc._errors import (
 )
 from pyamqprpc._version import __version__
 
-from . import call, doctor, parked, serve, watch
+from . import call, doctor, parked, relay, serve, watch
 from .common import complain
 
 # The first that fits is the exit status.
@@ -91,6 +91,6 @@ def _parser() -> _Parser:
         sub.set_defaults(run=run, fanout=False)
         return sub.add_argument
 
-    for module in (call, watch, serve, parked, doctor):
+    for module in (call, watch, serve, relay, parked, doctor):
         module.add_commands(command)
     return parser

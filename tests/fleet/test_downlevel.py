@@ -59,13 +59,13 @@ def test_a_call_with_its_own_queue_leaves_nothing_when_it_is_not_answered(admin,
     wait_until(lambda: not leftovers(admin))
 
 
-def test_folsom_drops_a_request_for_the_shared_queue(admin, bus):
+def test_folsom_answers_only_a_call_with_its_own_reply_queue(admin, bus):
     with Callee(admin, GENERATIONS["folsom"]) as callee:
         per_call = bus.client("old", reply_queue="per-call")
         with pytest.raises(CallTimeout):
             bus.client("old", timeout=3).call("echo", value="shared")
         per_call.call("echo", value="per-call")
-    assert callee.values == ["per-call"]
+    assert callee.values == ["shared", "per-call"]
 
 
 @pytest.mark.parametrize(

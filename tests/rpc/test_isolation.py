@@ -79,6 +79,7 @@ def test_methods_that_fill_every_worker_may_call_their_own_topic(
     for _ in range(servers):
         Nested(any_connect())
     client = any_connect().client("nested")
+    client.call("descend", depth=0)  # with the reply queue in place, calls keep their order
     futures = [client.submit("descend", depth=2, first=True) for _ in range(servers * workers)]
     futures += [client.submit("descend", depth=1) for _ in range(3)]
     assert results(futures) == [["bottom"]] * len(futures)

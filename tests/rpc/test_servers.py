@@ -31,7 +31,11 @@ def test_a_method_outlasts_ten_heartbeats_the_last_of_them_in_a_drain(
     assert metric(desk.registry, "reconnects_total") == 0
 
 
-def test_a_method_outlasts_the_brokers_consumer_timeout(broker_setting, serve, client, caplog):
+def test_a_method_outlasts_the_brokers_consumer_timeout(
+    amqp_broker, broker_setting, serve, client, caplog
+):
+    if amqp_broker.version >= (4, 3):
+        pytest.skip("classic queues have no consumer timeout from RabbitMQ 4.3")
     broker_setting("consumer_timeout", 300)
     broker_setting("channel_tick_interval", 100)
     desk = serve()
@@ -255,14 +259,13 @@ def test_a_server_takes_fewer_requests_at_once_while_they_are_large(memory_conne
             return super().hold(tag)
 
     server = memory_connect().serve("desk", desk := Large())
-    client, prefetch = memory_connect().client("desk"), server._service.queues.shared._prefetch
+    client, shared = memory_connect().client("desk"), server._service.queues.shared
     futures = [client.submit("hold", tag=n, padding="x" * 15_000_000) for n in range(5)]
-    wait_until(lambda: prefetch.count == 4)
+    wait_until(lambda: list(shared.channel._consumers) == [b"1"])  # which has replaced the first
     for tag in range(5, 20):
         client.cast("hold", tag=tag, padding="")
-    wait_until(lambda: len(desk.started) >= 9)
     assert client.options(timeout=0.3).submit("echo", value=1).exception(WAIT)
-    assert len(desk.started) < 20
+    wait_until(lambda: len(desk.started) == 5 + 4)
     desk.gate.set()
     assert results(futures) == [*range(5)]
     desk.wait_for(*range(20))

@@ -5,12 +5,12 @@ import importlib
 import random
 import sys
 
-SOAKS = ("calls", "watches")  # modules whose `run(seconds, seed)` returns a list of violations
+SOAKS = ("calls", "watches", "sql")  # modules whose `run(seconds, seed)` returns violations
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
-    parser.add_argument("soaks", nargs="*", metavar="{calls,watches}", help="default: both")
+    parser.add_argument("soaks", nargs="*", metavar="{calls,watches,sql}", help="default: all")
     parser.add_argument("--seconds", type=float, default=600, help="for each; default: 600")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
     args = parser.parse_args()
