@@ -48,6 +48,7 @@ class QueueConsumer:
         self._prefetch = Prefetch(prefetch)
         self._on_delivery = on_delivery
         self._wanted = True
+        self._may_be_quorum = False  # as found at the last cancel
         self._tag = ""  # of the consumer, while there is one
         self._cuts = slow_link.CutDeliveries()
         self._paused_until = 0.0  # after a delivery that was too large for the link
@@ -61,6 +62,14 @@ class QueueConsumer:
             self._wanted = wanted
             if self.channel:
                 self.channel.wake()
+
+    def stop(self) -> None:
+        """Close the channel for good. The broker requeues what is unacked."""
+        if self.channel and self._may_be_quorum:
+            # Such a queue applies acks late, and can hear of the close first. This goes between.
+            self.channel.write_acks()
+            self.channel.declare_queue(self.queue, passive=True)
+        self.supervisor.stop()
 
     def rebind(self) -> None:
         self._bind_at = min(self._bind_at, self._bound_at + 0.1)
@@ -147,7 +156,8 @@ class QueueConsumer:
         await started
 
     async def _cancel(self, connection: Connection, channel: Channel, tag: str) -> None:
-        if not await shielded_cancel.is_needed(connection, self.queue):
+        self._may_be_quorum = await shielded_cancel.is_needed(connection, self.queue)
+        if not self._may_be_quorum:
             await channel.cancel(tag)
             return
         held = self._held_acks = []

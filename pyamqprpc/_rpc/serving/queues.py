@@ -72,5 +72,5 @@ class ServerQueues:
             await connection.delete_queue(private)
 
         for consumer in self.consumers:
-            consumer.supervisor.stop()
+            consumer.stop()
         self._io.finish(tidy, done)
