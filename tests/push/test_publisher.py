@@ -7,7 +7,7 @@ from datetime import date
 import pytest
 
 from pyamqprpc import Closed, ConfigError, EncodeError, Resource
-from tests.kit import wait_until
+from tests.kit import broker_setting, wait_until
 
 
 def test_each_change_is_one_message_in_the_documented_format(routed, admin):
@@ -127,3 +127,12 @@ def test_a_closed_publisher_refuses_events_and_leaves_no_channel(scene, admin):
     publisher.close()
     with pytest.raises(Closed):
         publisher.changed("a")
+
+
+def test_an_idle_publisher_renews_its_will_within_a_low_consumer_timeout(scene, amqp_broker):
+    with (
+        broker_setting(amqp_broker, "consumer_timeout", 1500),
+        broker_setting(amqp_broker, "channel_tick_interval", 100),
+    ):
+        will = scene.connect().publisher("groups")._buffer.last_will
+        wait_until(lambda: (will._held or 0) > 3)  # wills on one channel, which a timeout closes

@@ -105,6 +105,17 @@ def test_a_fetch_begun_before_a_loss_does_not_end_the_resync():
     assert cache.schedule.stale_since() == 11
 
 
+def test_an_event_during_a_slow_fetch_is_overdue_by_its_own_time():
+    cache = subscribed("ab")
+    fill(cache, {})
+    cache.event("a", None, None, 10)
+    cache.schedule.next_query(10)
+    cache.event("a", None, None, 11)
+    cache.event("b", None, None, 14)
+    cache.fetched(Answer({}), 15)
+    assert cache.schedule.stale_since() == 12
+
+
 def test_ids_are_fetched_in_chunks_and_twice():
     source = {str(n): Value(1, "0") for n in range(2 * CHUNK + 1)}
     asked = fill(subscribed(source), source)

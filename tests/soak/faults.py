@@ -27,6 +27,7 @@ class Fault(NamedTuple):
     target: object
     begin: Callable[[], object]
     end: Callable[[], object] | None = None
+    at_least: float = 0  # seconds until it is mended
 
     @contextmanager
     def struck(self):
@@ -133,7 +134,7 @@ def strike(faults, seconds, random, between=lambda: None):
                 mend.enter_context(fault.struck())
                 struck[fault.name] += 1
             if any(fault.end for fault in chosen):
-                time.sleep(duration)
+                time.sleep(max(duration, *(fault.at_least for fault in chosen)))
         time.sleep(random.uniform(0.2, 1.5))
         between()
     return struck

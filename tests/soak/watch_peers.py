@@ -1,5 +1,6 @@
 """The processes of the watch soak. Each obeys lines on its input, and answers each with one."""
 
+import itertools
 import json
 import os
 import random
@@ -9,21 +10,32 @@ import sqlite3
 import sys
 import threading
 import time
-from contextlib import closing
+from collections import defaultdict, deque
+from contextlib import closing, suppress
 
 import pyamqprpc
-from pyamqprpc import Resource
+from pyamqprpc import Resource, _timings
 
 from .faults import HEARTBEAT
 
 IDS = [f"id.{n}" for n in range(1000)]
 STEADY, PASSING = IDS[:900], IDS[900:]  # agents keep the first, and take up and drop the others
+HOSTS, RACKS = 20, 5
 ROUTINGS = ("direct", "topic")  # each on an exchange of that name
 COMMITS_PER_SECOND = 20  # by each publisher
 
 
+def as_resource(id, revision, data, host):
+    """Only the passing ids have a rack, so taking up and dropping racks affects no other."""
+    rack = revision % RACKS if id in PASSING else None
+    return None if data is None else Resource(id, revision, data, {"host": host, "rack": rack})
+
+
 class Database:
-    """A deleted row keeps its revision, with no data. Any thread may use it."""
+    """A deleted row keeps its revision, with no data. Any thread may use it.
+
+    For the checks, `history` has every state, and `confirmed` when the broker had its event.
+    """
 
     def __init__(self, path):
         self._path = path
@@ -34,19 +46,39 @@ class Database:
             return db.execute(sql, args).fetchall()
 
     def create(self):
-        self.query("CREATE TABLE rows (id PRIMARY KEY, revision, data)")
-        self.query("INSERT INTO rows SELECT value, 1, 0 FROM json_each(?)", json.dumps(IDS))
+        self.query("CREATE TABLE rows (id PRIMARY KEY, revision, data, host)")
+        self.query("CREATE TABLE confirmed (routing, id, revision, at)")
+        self.query(
+            "INSERT INTO rows SELECT value, 1, 0, key % ? FROM json_each(?)", HOSTS, json.dumps(IDS)
+        )
+        self.query("CREATE TABLE history AS SELECT * FROM rows")
+        self.query(
+            "CREATE TRIGGER keep AFTER UPDATE ON rows BEGIN "
+            "INSERT INTO history VALUES (new.id, new.revision, new.data, new.host); END"
+        )
 
-    def commit(self, id, data):
-        sql = "UPDATE rows SET revision = revision + 1, data = ? WHERE id = ? RETURNING *"
-        return Resource(*self.query(sql, data, id)[0])
+    def commit(self, id, data, host=None):
+        """Returns the row."""
+        change = "revision = revision + 1, data = ?, host = coalesce(?, host)"
+        return self.query(f"UPDATE rows SET {change} WHERE id = ? RETURNING *", data, host, id)[0]
+
+    def confirm(self, routing, rows):
+        self.query(
+            "INSERT INTO confirmed SELECT ?, value ->> 0, value ->> 1, ? FROM json_each(?)",
+            routing,
+            time.monotonic(),
+            json.dumps(rows),
+        )
 
     def fetch(self, ids):
         sql = "SELECT * FROM rows WHERE data NOT NULL AND id IN (SELECT value FROM json_each(?))"
-        return [Resource(*row) for row in self.query(sql, json.dumps(ids))]
+        return [as_resource(*row) for row in self.query(sql, json.dumps(ids))]
 
-    def list_ids(self):
-        return [id for (id,) in self.query("SELECT id FROM rows WHERE data NOT NULL")]
+    def list_ids(self, host=None, rack=None):
+        sql = "SELECT id FROM rows WHERE data NOT NULL AND host = coalesce(?, host)"
+        if rack is not None:
+            return [row.id for row in self.fetch(PASSING) if row.labels["rack"] == (rack,)]
+        return [id for (id,) in self.query(sql, host and int(host))]
 
 
 def connect(routing):
@@ -68,6 +100,16 @@ def orders(pause):
 
 def publisher(database, seed):
     chance, buses, publishers = random.Random(seed), [], []
+    unconfirmed = {routing: deque() for routing in ROUTINGS}
+
+    def record_confirms(routing, publisher):
+        with suppress(pyamqprpc.Closed):
+            while True:
+                time.sleep(0.2)
+                if (count := len(unconfirmed[routing])) and publisher.flush(1):
+                    database.confirm(
+                        routing, [unconfirmed[routing].popleft() for _ in range(count)]
+                    )
 
     def start():
         for routing in ROUTINGS:
@@ -75,15 +117,25 @@ def publisher(database, seed):
             publishers.append(
                 bus.publisher("rows", fetch=database.fetch, list_ids=database.list_ids)
             )
+            recording = (routing, publishers[-1])
+            threading.Thread(target=record_confirms, args=recording, daemon=True).start()
 
     def write():
         # Some ids are hot, so that the events of the two publishers cross.
         id = chance.choice(IDS[:5] if chance.random() < 0.2 else IDS)
-        kind = chance.choice(["update"] * 4 + ["changed", "delete"])
-        row = database.commit(id, None if kind == "delete" else chance.random())
+        kind = chance.choice(["update"] * 5 + ["changed", "bare changed", "delete"])
+        host = chance.randrange(HOSTS) if chance.random() < 0.4 else None
+        row = database.commit(id, None if kind == "delete" else chance.random(), host)
         time.sleep(chance.uniform(0, 0.01))
-        for each in publishers:
-            getattr(each, kind)(row if kind == "update" else id)
+        resource = as_resource(*row)
+        for routing, each in zip(ROUTINGS, publishers, strict=True):
+            if kind == "update":
+                each.update(resource)
+            elif kind == "delete":
+                each.delete(id)
+            else:
+                each.changed(id, resource.labels if kind == "changed" else None)
+            unconfirmed[routing].append(row)
 
     def wills_in_force():
         """A flush with something to send succeeds only on a live connection that holds a will."""
@@ -114,69 +166,143 @@ def publisher(database, seed):
 
 
 class Agent:
+    """It follows everything, two hosts, or 100 ids, and takes up and drops more ids and racks."""
+
     def __init__(self, number, chance):
         self.name = f"agent {number}"
+        self.routing = ROUTINGS[number % 2]
         self.everything = number % 10 == 0 or number % 20 == 5
-        self.steady = IDS if self.everything else chance.sample(STEADY, 100)
-        self.passing = set()
+        self.hosts = set(map(str, chance.sample(range(HOSTS), 2))) if number % 4 > 1 else set()
+        self.ids = set(chance.sample(STEADY, 5 if self.hosts else 100))
+        self.racks = set()
         self.replayed = {}
-        self.disorder = []
+        self.violations = []
         self._revisions = {}
         self._chance = chance
-        self.watch = connect(ROUTINGS[number % 2]).watch(
+        self.watch = connect(self.routing).watch(
             "rows", on_change=self._on_change, everything=self.everything, audit=None
         )
-        self.watch.subscribe(*self.steady)
+        self.watch.subscribe(*self.ids)
+        for host in self.hosts:
+            self.watch.subscribe(host=host)
+
+    def view(self, resource):
+        """What its cache should hold while the source has this."""
+        if resource and not (self.everything or resource.id in self.ids):
+            hosts, racks = resource.labels["host"], resource.labels.get("rack", ())
+            if self.hosts.isdisjoint(hosts) and self.racks.isdisjoint(racks):
+                return None
+        return resource
 
     def _on_change(self, change):
         id, new = change.id, change.new
-        if id in self.steady:
+        if id not in PASSING:
             went_back = new and new.revision <= self._revisions.get(id, 0)
             if went_back or change.old != self.replayed.get(id):
-                self.disorder.append(f"{self.name} heard {change} after {self.replayed.get(id)}")
+                self.violations.append(f"{self.name} heard {change} after {self.replayed.get(id)}")
             self.replayed[id] = new
             if new:
                 self._revisions[id] = new.revision
 
     def churn(self):
-        id = self._chance.choice(PASSING)
-        (self.watch.unsubscribe if id in self.passing else self.watch.subscribe)(id)
-        self.passing ^= {id}
+        if self.hosts and self._chance.random() < 0.5:
+            rack = str(self._chance.randrange(RACKS))
+            (self.watch.unsubscribe if rack in self.racks else self.watch.subscribe)(rack=rack)
+            self.racks ^= {rack}
+        else:
+            id = self._chance.choice(PASSING)
+            (self.watch.unsubscribe if id in self.ids else self.watch.subscribe)(id)
+            self.ids ^= {id}
 
     def differences(self, source):
-        if not self.watch.synced:
-            syncer, link = self.watch._syncer, self.watch._io
+        if not self.watch.wait_handled(0):
+            syncer, io = self.watch._syncer, self.watch._io
             state = {
-                "connected": link.connection is not None,
-                "blocked": link.blocked,
+                "synced": self.watch.synced,
+                "connected": io.connection is not None,
+                "blocked": io.blocked,
                 "bound": not syncer.down_since,
                 "fetching": self.watch._cache.schedule.query is not None,
-                "trouble": syncer.last_failure,
+                "last failure": syncer.last_failure,
             }
-            yield f"{self.name} is not synced: {state}"
+            yield f"{self.name} has not handled all: {state}"
             return
-        cached = self.watch.snapshot()
         for what, copy, ids in [
-            ("cache", cached, {*self.steady, *self.passing, *cached}),
-            ("replayed changes", self.replayed, self.steady),
+            ("cache", self.watch.snapshot(), IDS),
+            ("replayed changes", self.replayed, STEADY),
         ]:
             for id in ids:
-                if copy.get(id) != source.get(id):
-                    yield f"{self.name}, {what}: {copy.get(id)} instead of {source.get(id)}"
+                if copy.get(id) != (expected := self.view(source.get(id))):
+                    yield f"{self.name}, {what}: {copy.get(id)} instead of {expected}"
+
+
+class Observer:
+    """Measures how far a watch that says `synced` is behind what the broker has confirmed."""
+
+    def __init__(self, database):
+        self.counts = {"looks": 0, "synced": 0, "behind": 0}
+        self._database = database
+        self._read = {"history": 0, "confirmed": 0}
+        self._states = defaultdict(lambda: deque(maxlen=200))  # of each id, the newest first
+        self._confirmed = defaultdict(lambda: deque(maxlen=200))  # by routing and id
+
+    def look(self, agent):
+        now, synced = time.monotonic(), agent.watch.synced
+        self.counts["looks"] += 1
+        if not synced:
+            return
+        self.counts["synced"] += 1
+        cached = agent.watch.snapshot()
+        for row in self._new_rows("history"):
+            self._states[row[0]].appendleft(row)
+        for routing, id, revision, at in self._new_rows("confirmed"):
+            self._confirmed[routing, id].append((revision, at))
+        for id in IDS:
+            if id in self._states and (missed := self._missed(agent, id, cached.get(id))):
+                behind = now - missed
+                self.counts["behind"] = max(self.counts["behind"], behind)
+                if behind > 3 * HEARTBEAT:
+                    agent.violations.append(
+                        f"{agent.name} said synced with {cached.get(id)} for {id}, "
+                        f"{behind:.1f} s after the broker had confirmed a later state"
+                    )
+
+    def _missed(self, agent, id, cached):
+        """When the broker first confirmed a state later than any that the cache may be showing."""
+        confirmed = self._confirmed[agent.routing, id]
+        if not confirmed:
+            return None
+        if cached:
+            shown = cached.revision
+        else:
+            absent = (row[1] for row in self._states[id] if not agent.view(as_resource(*row)))
+            shown = next(absent, 0)
+        return min((at for revision, at in confirmed if revision > shown), default=None)
+
+    def _new_rows(self, table):
+        rows = self._database.query(f"SELECT * FROM {table} WHERE rowid > ?", self._read[table])
+        self._read[table] += len(rows)
+        return rows
 
 
 def agents(database, seed, first, count):
-    chance = random.Random(seed + first)
+    # With the usual jitter, and its pauses for a crash loop, few looks would find a watch synced.
+    _timings.injected.set(_timings.Timings(resync_jitter=0.3))
+    chance, observer = random.Random(seed + first), Observer(database)
     crowd = [Agent(number, chance) for number in range(first, first + count)]
+    turns = itertools.cycle(crowd)
     print("ready")
-    for order in orders(0.3):
-        if order is None:
-            chance.choice(crowd).churn()
-        else:
+    for order in orders(0.05):
+        observer.look(next(turns))
+        if order == "count":
+            print(json.dumps(observer.counts))
+        elif order:
             source = {row.id: row for row in database.fetch(IDS)}
             wrong = [next(agent.differences(source), None) for agent in crowd]
-            disorder = [each for agent in crowd for each in agent.disorder[:1]]
-            print(json.dumps([*filter(None, wrong), *disorder]))
+            violations = [each for agent in crowd for each in agent.violations[:1]]
+            print(json.dumps([*filter(None, wrong), *violations]))
+        elif chance.random() < 0.2:
+            chance.choice(crowd).churn()
 
 
 if __name__ == "__main__":

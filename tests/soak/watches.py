@@ -1,6 +1,8 @@
 """Agents watch one SQLite source through two publishers while faults strike, with no audit.
 
-After each bout of faults the writing stops, and every cache must come to equal the source.
+All along, no watch that says `synced` may be more than three heartbeats behind what the broker has
+confirmed. After each bout of faults the writing stops, and every cache must come to equal the
+source.
 """
 
 import itertools
@@ -18,11 +20,13 @@ from pyamqprpc.testing import Broker, BrokerError, Proxy
 from tests.kit import Admin, wait_until
 
 from . import faults
-from .faults import Fault, Memory, Process
+from .faults import HEARTBEAT, Fault, Memory, Process
 from .watch_peers import Database
 
 BOUTS = (1, 4, 15, 30)  # seconds; some are short, since one fault's resync can hide another's loss
 PATIENCE = 90
+LONG = 5 * HEARTBEAT  # so that a watch which stayed `synced` would be too far behind
+SLOW = 1000  # bytes a second for each agent, which is less than most of them are sent
 CROWDS = 5  # the agents are spread over this many processes, each with a link of its own
 EXCHANGES = {"direct.rows": "direct", "topic_resources": "topic"}
 
@@ -37,6 +41,11 @@ def ask(process, order):
     return process.child.readline(PATIENCE)
 
 
+def _prolonged(known, name):
+    (fault,) = [fault for fault in known if fault.name == name]
+    return [fault._replace(name=f"{name}, for long", weight=fault.weight / 2, at_least=LONG)]
+
+
 class Fleet(ExitStack):
     """The processes, and all that can befall them."""
 
@@ -47,6 +56,7 @@ class Fleet(ExitStack):
         self._struck = Counter()
         self._faults = faults.broker_faults(admin.broker, admin, restarts=restarts)
         self._faults += self._deletions()
+        self._faults += _prolonged(self._faults, "memory alarm")
         self._agent_faults = []  # struck by a thread of their own, on top of the others
         with ExitStack() as self._stack:
             path = Path(self._stack.enter_context(tempfile.TemporaryDirectory())) / "source.db"
@@ -69,7 +79,9 @@ class Fleet(ExitStack):
         process = self._stack.enter_context(Process(command, env={"PYAMQPRPC_URL": link.url}))
         own = faults.link_faults(link)
         if args[0] == "agents":  # a paused publisher could hold the database's lock
-            self._agent_faults += own + faults.process_faults(process, mortal=False)
+            own += faults.process_faults(process, mortal=False)
+            slow = Fault("link slow", 2, link, lambda: link.throttle(SLOW), link.restore, LONG)
+            self._agent_faults += [*own, slow, *_prolonged(own, "process paused")]
         else:
             self._faults += [fault._replace(weight=fault.weight / 3) for fault in own]
         return process
@@ -164,5 +176,11 @@ class Fleet(ExitStack):
         print(
             f"Bouts: {len(waits)}; until every cache was right: "
             f"median {statistics.median(waits):.1f} s, longest {max(waits):.1f} s"
+        )
+        checks = [json.loads(ask(crowd, "count")) for crowd in self._crowds]
+        print(
+            f"Looks at a watch: {sum(each['looks'] for each in checks):,}, of which "
+            f"{sum(each['synced'] for each in checks):,} found it synced; it was then at most "
+            f"{max(each['behind'] for each in checks):.2f} s behind"
         )
         print(f"Memory of {memory}")

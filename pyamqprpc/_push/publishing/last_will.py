@@ -51,6 +51,7 @@ class LastWill:
         self._sent: Message | None = None  # until the broker has answered
         self._answer: tuple[PublishOutcome, str] | None = None
         self._sent_at = self._renew_at = 0.0
+        self._longest_hold = math.inf  # known once the broker has taken a will back as overdue
 
     @property
     def armed(self) -> bool:
@@ -104,6 +105,10 @@ class LastWill:
                 while True:
                     await self._step(connection)
                     await channel.wait(self._renew_at - monotonic() if not self._sent else 60)
+            except Refused as refusal:
+                if timeout := rabbitmq.consumer_timeout(str(refusal)):
+                    self._longest_hold = timeout / 3
+                raise
             finally:
                 if self._sent:
                     self._publisher.withdraw(self._sent)
@@ -121,7 +126,8 @@ class LastWill:
             if outcome is not PublishOutcome.CONFIRMED:
                 self._renew_at = self._sent_at + self._timings.will_renewal_busy / 10
         if not self._sent and (now := monotonic()) >= self._renew_at:
-            self._sent_at, self._renew_at = now, now + self._timings.will_renewal_idle
+            self._sent_at = now
+            self._renew_at = now + min(self._timings.will_renewal_idle, self._longest_hold)
             message = self._sent = Message(self._queue.encode(), RESYNC, mandatory=True)
             message.on_outcome = lambda outcome, reason: self._on_outcome(message, outcome, reason)
             self._publisher.put(message)

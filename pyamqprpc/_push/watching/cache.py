@@ -167,30 +167,34 @@ class Cache:
     # Answers
 
     def fetched(self, answer: Answer, now: float) -> None:
-        schedule = self.schedule
-        query = schedule.answered(answer.answered)
+        store, schedule = self.store, self.schedule
+        query, settled = schedule.answered(answer.answered), []
         for id in query.ids:
             if id not in query.wanted:
                 continue
-            entry, value = self.store.entries[id], answer.values.get(id)
+            entry, value = store.entries[id], answer.values.get(id)
             if value and entry.value and not answer.knows_labels:
                 value = value._replace(labels=entry.value.labels)
-            self._merge(query, id, entry, value, now)
+            is_settled = self._merge(query, id, entry, value, now)
             if entry.value and self._bind(id, entry):
-                continue  # the fetch that follows the binding will verify it
-            if entry.value and id in query.may_have_left:
+                continue  # the fetch that follows the binding will settle it
+            if not is_settled or (entry.value and id in query.may_have_left):
                 schedule.doubt(id, now)
-            if not query.predates_loss:
-                schedule.verified(id, now)
-                if not (entry.subscribers or entry.value or schedule.is_pending(id)):
-                    self._forget(id)
+            elif not query.predates_loss:
+                settled.append(id)
+        schedule.verified(query, settled)
+        for id in settled:
+            entry = store.entries[id]
+            if not (entry.subscribers or entry.value or schedule.is_pending(id)):
+                self._forget(id)
 
-    def _merge(self, query: Query, id: str, entry: Entry, value: Value | None, now: float) -> None:
+    def _merge(self, query: Query, id: str, entry: Entry, value: Value | None, now: float) -> bool:
+        """Take the source's value of one id. Returns false if only another fetch can settle it."""
         store, schedule = self.store, self.schedule
         covered = value if value and store.covers(entry, value) else None
         update = entry.value if id in query.updated else None
         if update is None:
-            is_latest = not schedule.is_doubted_anew(id)
+            is_latest = id not in query.doubted
             if is_latest and self.contradictions.answered(id, value, entry.value, now):
                 schedule.recheck(id, now)
             if store.put(id, covered) and self._is_only_audited(id):
@@ -198,11 +202,12 @@ class Cache:
                 if not (covered or entry.subscribers):
                     schedule.recheck(id, now)  # which keeps it bound, for an event to explain it
         elif value is None:
-            schedule.doubt(id, now)  # the delete may have come before the update, or after it
+            return False  # the delete may have come before the update, or after it
         elif not same(value, update):
             schedule.recheck(id, now)  # the higher revision wins, unless the source went back
             if value.revision > update.revision:
                 store.put(id, covered)
+        return True
 
     def listed(self, ids: Iterable[str], now: float) -> None:
         """The source has listed a selector's ids. A listing only ever leads to fetches."""
@@ -225,7 +230,7 @@ class Cache:
             schedule.add_listed(id, selector)
         selection.known = True
         if not query.predates_loss:
-            schedule.verified(selector, now)
+            schedule.verified(query, [selector])
 
     def _is_only_audited(self, id: str) -> bool:
         """Whether an audit is our only reason to think that its value may be wrong."""

@@ -15,7 +15,8 @@ from .backlog import Backlog
 
 PREFETCH = 100  # so that replies and heartbeats never wait behind more events than this
 ACK_EVERY = PREFETCH // 4
-STALE_AFTER = 2.5  # heartbeats since the last sign that events get through
+# Heartbeats since the last sign that events get through. The third is left for an event's fetch.
+STALE_AFTER = 2
 MAX_DRAIN = 2  # heartbeats that a backlog may take to come through
 
 

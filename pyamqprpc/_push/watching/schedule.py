@@ -3,7 +3,9 @@
 import itertools
 import math
 from collections import OrderedDict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from operator import itemgetter
 
 from pyamqprpc._backoff import backoff
 from pyamqprpc._push.labels import Selector, Target
@@ -27,6 +29,9 @@ class Query:
     wanted: set[Target]  # what was asked for, less what has been removed since
     predates_loss: bool = False  # so its answer does not show that the cache is in sync
     updated: set[str] = field(default_factory=set)  # an update meanwhile gave the cached value
+    doubted: dict[Target, float] = field(
+        default_factory=dict
+    )  # when the first doubt came meanwhile
     may_have_left: set[str] = field(default_factory=set)  # an event meanwhile lacked our labels
 
     @property
@@ -74,10 +79,6 @@ class FetchSchedule:
     def is_stale(self, target: Target) -> bool:
         """Whether it awaits a fetch for a reason that would explain a wrong value."""
         return target in self._stale or target in self._doubted
-
-    def is_doubted_anew(self, id: str) -> bool:
-        """Whether an event has put it in doubt since its last fetch began."""
-        return id in self._doubts
 
     def is_bound(self, target: Target) -> bool:
         return target not in self._unbound and target not in self._binding
@@ -127,6 +128,8 @@ class FetchSchedule:
 
     def doubt(self, id: str, now: float) -> None:
         self._doubted.setdefault(id, now)
+        if self.query and id in self.query.wanted:
+            self.query.doubted.setdefault(id, now)
         self._enqueue(id, self._doubts)
 
     def recheck(self, target: Target, now: float) -> None:
@@ -224,7 +227,7 @@ class FetchSchedule:
         return min((time for time in times if time > now), default=math.inf)
 
     def answered(self, count: int | None = None) -> Query:
-        """End the query under way. Call ``verified`` for each target that its answer settles.
+        """End the query under way. Tell ``verified`` which targets its answer settles.
 
         If it answers for only the first ``count`` ids, the others go next.
         """
@@ -240,12 +243,17 @@ class FetchSchedule:
             self._failures, self._retry_chunk = 0, min(4 * self._retry_chunk, CHUNK)
         return query
 
-    def verified(self, target: Target, now: float) -> None:
-        self._stale.pop(target, None)
-        self._doubted.pop(target, None)
-        self.unverified.discard(target)
-        if target in self._doubts:  # because of an event that came during the query
-            self._doubted[target] = now
+    def verified(self, query: Query, targets: Iterable[Target]) -> None:
+        """The answer to the query has settled these, but for doubts that came while it ran."""
+        for target in targets:
+            self._stale.pop(target, None)
+            self.unverified.discard(target)
+            if target in query.doubted:
+                self._doubted[target] = query.doubted[target]
+            else:
+                self._doubted.pop(target, None)
+        if query.doubted:
+            self._doubted = OrderedDict(sorted(self._doubted.items(), key=itemgetter(1)))
 
     def failed(self, now: float) -> None:
         """Retry apart from other targets, in ever smaller chunks, so one bad id blocks no other."""
