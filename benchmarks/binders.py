@@ -1,12 +1,13 @@
 """Two ways to bind many ids: a watch, and bare AMQP. Each class runs in a worker process."""
 
+import logging
 import time
 
 import pyamqprpc
 
 from .fleet.base import make_ids
 from .fleet.pushed import TYPE
-from .meter import check
+from .meter import check, wait_for
 from .peers.tutorial import open_channel
 
 EXCHANGE = f"pyamqprpc.{TYPE}"
@@ -41,14 +42,28 @@ class Watcher:
         self._ids = make_ids(count)
 
     def subscribe(self):
+        start = time.monotonic()
         self._watch.subscribe(*self._ids)
         check(self._watch.wait_synced(240), "the watch did not sync")
+        return time.monotonic() - start
 
     def resync(self, rows):
         start = time.monotonic()
         self._watch.resync()
+        return self._synced_at(rows) - start
+
+    def expect_cut(self, rows):
+        logging.disable(logging.WARNING)
+        self._rows = rows
+
+    def recover(self):
+        """Return the time at which the watch is synced again after a cut."""
+        wait_for(lambda: not self._watch.synced, "the cut", pause=0.001)
+        return self._synced_at(self._rows)
+
+    def _synced_at(self, rows):
         check(self._watch.wait_synced(240), "the watch did not resync")
-        elapsed = time.monotonic() - start
+        at = time.monotonic()
         held = {id: resource.data for id, resource in self._watch.snapshot().items()}
         check(held == {row["id"]: row for row in rows}, "the cache differs from the source")
-        return elapsed
+        return at

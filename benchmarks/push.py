@@ -1,5 +1,6 @@
 """The sections on pushed caches."""
 
+import math
 import random
 import time
 from bisect import bisect_left
@@ -16,6 +17,7 @@ from .worker import call_all
 
 AGENTS, IDS_EACH, RESOURCES, CHANGE_RATE = 100, 50, 2_000, 50
 HOSTS = 4
+HEARTBEAT = 10  # the default; each bus that watches sends itself a marker this often
 FEW, MANY = 100, 10_000
 
 
@@ -107,11 +109,13 @@ def push(rig):
     users = Counter(id for share in id_lists for id in share)
     seconds = POLL_INTERVAL * max(1, round(rig.options.seconds))  # whole rounds of polls
     for styles in rig.rounds(rig.chosen(STYLES)):
-        changed = chance.choices(ids, k=CHANGE_RATE * seconds)
+        changes = chance.choices(ids, k=CHANGE_RATE * (seconds + HEARTBEAT))
         for style in styles:
+            window = HEARTBEAT * math.ceil(seconds / HEARTBEAT) if style == OURS else seconds
+            changed = changes[: CHANGE_RATE * window]
             with rig.scope():  # Made anew each time, since a waiting fleet would load the others.
                 fleet = Fleet(rig, style, RESOURCES, id_lists)
-                elapsed, used = fleet.observe(partial(time.sleep, seconds))
+                elapsed, used = fleet.observe(partial(time.sleep, window))
                 idle = _per_second(used, elapsed)
                 rig.record("idle", style, idle)
                 rig.record("changing", style, _busy(fleet, users, changed, idle))
@@ -156,7 +160,30 @@ def events(rig):
     rig.interleave(cells)
 
 
-SECTIONS = [push, events]
+MARKER = "one marker"
+
+
+def markers(rig):
+    """What a marker costs: idle buses with a watch, against the same buses with none."""
+    if not rig.chosen([OURS]):
+        return
+    hosts = rig.start_all("fleet.pushed:IdleBuses", [[rig.vhost(), AGENTS // HOSTS]] * HOSTS)
+    processes = {"agents": [host.pid for host in hosts], "broker": [rig.broker_pid]}
+    for order in rig.rounds([False, True]):
+        rates = {}
+        for watching in order:
+            call_all(hosts, "watch", watching)
+            time.sleep(2)
+            before, meter = rig.deliveries(), CpuMeter(processes)
+            time.sleep(2 * rig.options.seconds)
+            elapsed, used = meter.read()
+            rates[watching] = _per_second(used | {"sent": rig.deliveries() - before}, elapsed)
+        more = {name: rates[True][name] - rates[False][name] for name in rates[True]}
+        costs = {f"{name}_us": 1e6 * more[name] / more["sent"] for name in processes}
+        rig.record(MARKER, OURS, {"per_heartbeat": more["sent"] / AGENTS, **costs})
+
+
+SECTIONS = [push, events, markers]
 
 LOAD = [
     ("Queries/s", "queries", middle),
@@ -176,11 +203,17 @@ _EVENTS = [
     ("Watch µs", "agents_us", middle),
     ("Broker µs", "broker_us", middle),
 ]
+_MARKERS = [
+    ("For each bus and heartbeat", "per_heartbeat", middle),
+    ("Watch µs", "agents_us", spread),
+    ("Broker µs", "broker_us", spread),
+]
 TABLES = {
     "push": ("push", LOAD),
     "lag": ("push", LATENCY),
     "reconnect": ("push", _RECONNECT),
     "events": ("events", _EVENTS),
+    "markers": ("markers", _MARKERS),
 }
 
 

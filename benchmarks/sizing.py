@@ -4,7 +4,17 @@ from functools import partial
 
 from .fleet import STYLES
 from .peers import OURS
-from .push import AGENTS, CHANGE_RATE, FEW, IDS_EACH, MANY, RESOURCES, events_case
+from .push import (
+    AGENTS,
+    CHANGE_RATE,
+    FEW,
+    HEARTBEAT,
+    IDS_EACH,
+    MANY,
+    MARKER,
+    RESOURCES,
+    events_case,
+)
 from .results import number, table
 from .resync import SIZES, resync_case
 
@@ -41,6 +51,7 @@ def sizing(results):
     needed = [
         *(("push", "changing", style, "queries") for style in STYLES),
         ("push", "reconnect", OURS, "rows"),
+        ("markers", MARKER, OURS, "broker_us"),
         ("events", events_case("topic", MANY, True), OURS, "rate"),
         ("resync", resync_case(SIZES[-1]), OURS, "rate"),
     ]
@@ -51,11 +62,15 @@ def sizing(results):
         for style in STYLES
     ]
     reconnect = partial(results.median, "push", "reconnect", OURS)
+    markers = FLEET / HEARTBEAT
+    marker_cores = markers * results.median("markers", MARKER, OURS, "broker_us") / 1e6
     return f"""\
 Take {FLEET:,} agents that each use {IDS_EACH} of {RESOURCES * GROWTH:,} resources, and
 {FLEET_CHANGE_RATE} changes/s.
 
 {table(["Estimate for", *_COLUMNS], rows)}
+- Of pyamqprpc's deliveries, {number(markers)} a second are markers, which take
+  {number(marker_cores)} of the broker's cores. Both fall in step with a longer ``heartbeat``.
 - The broker holds {BINDINGS:,} bindings. If its cost per event keeps rising as it did from {FEW} to
   {MANY:,} bindings, add {number(_routing_cores(results, "direct"))} cores with direct routing, or
   {number(_routing_cores(results, "topic"))} with topic routing. With direct routing and a watch of

@@ -40,8 +40,8 @@ class Agent:
     def start(self):
         for port_id in self.network.call("list_ports", host=self.host):
             self.plug(port_id)
-        for group in set(self.ports.values()):
-            self.groups.get(group)  # waits for its first fetch
+        while not self.groups.wait_handled():
+            log.warning("the security groups are not yet all applied")
         with self.lock:  # on_change knows nothing of what an earlier run left behind
             wanted = {self.file(group) for group in self.groups.snapshot()}
             for file in set(self.folder.glob("*.rules")) - wanted:

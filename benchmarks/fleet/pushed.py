@@ -12,22 +12,26 @@ TYPE = "groups"
 BURST = 500
 
 
-def _resource(row):
-    return pyamqprpc.Resource(row["id"], row["revision"], row)
-
-
 class Source(Table):
     def __init__(self, url, count, routing="direct", everything=False):
         super().__init__(count)
         self._bus = pyamqprpc.connect(url, routing=routing)
-        list_ids = (lambda: list(self._rows)) if everything else None
-        self._publisher = self._bus.publisher(TYPE, fetch=self._fetch, list_ids=list_ids)
+        self._publisher = self._bus.publisher(TYPE, fetch=self._fetch, list_ids=self.list_ids)
+
+    def labels(self, id):
+        return None
+
+    def list_ids(self):
+        return list(self._rows)
+
+    def _resource(self, row):
+        return pyamqprpc.Resource(row["id"], row["revision"], row, self.labels(row["id"]))
 
     def _fetch(self, ids):
-        return [_resource(row) for row in self.query(ids)]
+        return [self._resource(row) for row in self.query(ids)]
 
     def announce(self, row):
-        self._publisher.update(_resource(row))
+        self._publisher.update(self._resource(row))
 
     def flood(self, ids, seconds):
         """Change `ids` in turn, as fast as the broker confirms. Return the count and the rows."""
@@ -51,3 +55,16 @@ class Agent(Copy):
         self.watch.subscribe(*ids)
         if everything:
             check(self._bus.watch(TYPE, everything=True).wait_synced(), "no first listing")
+
+
+class IdleBuses:
+    """Buses with a heartbeat of a second, which do nothing but hold a watch, or not even that."""
+
+    def __init__(self, url, count):
+        self._buses = [pyamqprpc.connect(url, heartbeat=1) for _ in range(count)]
+        self._watches = []
+
+    def watch(self, wanted):
+        while self._watches:
+            self._watches.pop().close()
+        self._watches = [bus.watch(TYPE) for bus in self._buses if wanted]

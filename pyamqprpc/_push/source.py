@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from json.encoder import encode_basestring_ascii
 from typing import Any
 
 from pyamqprpc._errors import ConfigError
@@ -64,10 +65,10 @@ def items(what: str, answer: object) -> Iterable[object]:
 
 
 def fitting(texts: Iterable[str], room: int) -> int:
-    """How many of these JSON texts fit into a message, where the envelope escapes them."""
+    """How many of these JSON texts fit into a message, even if an envelope escapes them."""
     count = 0
     for text in texts:
-        room -= len(text) + text.count('"') + text.count("\\") + 1
+        room -= len(encode_basestring_ascii(text)) - 1  # less its two quotes, and with a comma
         if room < 0:
             break
         count += 1

@@ -240,7 +240,10 @@ class World(RuleBasedStateMachine):
 
     @rule(seed=st.integers(0, 2**32))
     def scramble(self, seed):
-        """Many steps for the price of one, mostly on one id: the races are a dozen steps deep."""
+        """Many steps for the price of one, mostly on one id: the races are a dozen steps deep.
+
+        Each round leaves some kinds of step out, since a resync or an audit hides most faults.
+        """
         chance = random.Random(seed)
         pick, id = chance.choice, chance.choice(IDS)
 
@@ -263,13 +266,15 @@ class World(RuleBasedStateMachine):
             (self.rollbacks, lambda: self.roll_back(id, pick([0, 1, 2]), pick(LABELS), often())),
         ]
         weights, actions = zip(*steps, strict=True)
-        for _ in range(5):
+        for _ in range(10):
+            mix = [weight * pick([0, 1, 1, 4]) for weight in weights]
+            mix[0] = weights[0]
             for index, target in enumerate(self.targets):
                 if not self.counts[target] and pick([False, True]):
                     self.subscribe(index)
             if often():
                 self.settle()
-            for action in chance.choices(actions, weights, k=chance.randint(5, 25)):
+            for action in chance.choices(actions, mix, k=chance.randint(5, 25)):
                 action()
                 self.never_goes_back()
                 self.is_right_when_it_has_no_reason_to_doubt()

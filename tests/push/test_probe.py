@@ -28,7 +28,7 @@ def has_second_key(scene, admin, timings):
 def test_a_busy_publisher_omits_the_whole_type_key_only_until_its_lease_ends(scene, has_second_key):
     assert all(has_second_key() for _ in range(probe.BUSY))
     wait_until(lambda: not has_second_key())
-    scene.publisher._buffer._probe._publisher.put = lambda message: None
+    scene.publisher._buffer._publisher._probes.put = lambda message: None
     assert scene.publisher.flush()  # so the I/O thread is not in the middle of a probe
     time.sleep(LEASE)
     assert has_second_key()
@@ -59,3 +59,15 @@ def test_a_watch_of_everything_gets_every_event_of_a_busy_publisher(scene, timin
     wait_until(lambda: scene.metric("event_lag_seconds_count") == 40 * probe.BUSY)
     assert watch.snapshot() == scene.source.rows
     assert scene.metric("discarded_messages_total") == 0
+
+
+def test_a_burst_waits_for_a_probe_and_so_goes_without_the_second_key(scene, admin, timings):
+    timings.probe_lease = 100
+    publisher = scene.agent.publisher("groups")
+    admin.bind(admin.declare_queue("spy"), scene.exchange, "spied")
+    with scene.link.outage():
+        wait_until(lambda: not scene.agent.connected)
+        for _ in range(probe.BURST):
+            publisher.changed("spied")
+    assert publisher.flush()
+    assert admin.get("spy").properties.headers is None

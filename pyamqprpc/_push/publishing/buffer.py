@@ -5,7 +5,6 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 
 from pyamqprpc import _logs
-from pyamqprpc._amqp.confirms import ConfirmedPublisher
 from pyamqprpc._amqp.connection import Connection
 from pyamqprpc._amqp.io_thread import IOThread
 from pyamqprpc._amqp.message import INTERRUPTED, Message, PublishOutcome
@@ -14,7 +13,7 @@ from pyamqprpc._push import exchange
 from pyamqprpc._push.events import Route
 
 from .last_will import RESYNC, LastWill
-from .probe import WholeTypeProbe
+from .probe import ProbingPublisher
 
 _log = _logs.get(__name__)
 
@@ -35,8 +34,7 @@ class EventBuffer:
         self.io = io
         self.closed = threading.Event()
         self._route = route
-        self._publisher = ConfirmedPublisher(io, route.exchange.name, self._prepare)
-        self._probe = WholeTypeProbe(io, route, self._publisher)
+        self._publisher = ProbingPublisher(io, route, self._prepare)
         self.last_will = LastWill(
             io, route, self._publisher, self._on_will_changed, self.announce_loss
         )
@@ -82,7 +80,6 @@ class EventBuffer:
             self._on_covered()
         self._events.clear()
         self._publisher.close()
-        self._probe.close()
         self._retry.cancel()
         if self.io.connection and not self.io.blocked:
             self.io.finish(
@@ -186,7 +183,7 @@ class _Event(Message):
         return len(self.body) + EVENT_BYTES
 
     def writing(self, now: float) -> bool:
-        self.headers = self.buffer._probe.headers(now)
+        self.headers = self.buffer._publisher.headers(now)
         return True
 
     def settled(self, outcome: PublishOutcome, reason: str) -> None:

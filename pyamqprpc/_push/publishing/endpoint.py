@@ -38,6 +38,8 @@ class SourceEndpoint:
     def fetch_part(self, id: str, offset: int, limit: int = 2**30) -> dict[str, Any]:
         """A piece of the JSON text of a resource that is too large for one answer."""
         (text,) = self._rows([id])
+        if not text.isascii():
+            text = json.dumps(json.loads(text), separators=(",", ":"))
         return {
             "text": text[offset : offset + self._room(limit) // 4],  # it is escaped twice
             "size": len(text),

@@ -37,7 +37,7 @@ class EventQueue:
     Only the I/O thread uses it, though any thread may ask ``stale_at``.
     """
 
-    def __init__(self, io: IOThread, holds_requests: Callable[[], bool] = lambda: False) -> None:
+    def __init__(self, io: IOThread, holds_requests: Callable[[], bool]) -> None:
         self.io = io
         self.bindings_by_type: dict[str, TypeBindings] = {}
         self._holds_requests = holds_requests

@@ -13,8 +13,8 @@ from pyamqprpc._clock import monotonic
 
 from .backlog import Backlog
 
-PREFETCH = 100  # so that replies and heartbeats never wait behind more events than this
-ACK_EVERY = PREFETCH // 4
+PREFETCH = 200  # so that replies and heartbeats never wait behind more events than this
+ACK_EVERY = PREFETCH // 2
 # Heartbeats since the last sign that events get through. The third is left for an event's fetch.
 STALE_AFTER = 2
 MAX_DRAIN = 2  # heartbeats that a backlog may take to come through
