@@ -4,7 +4,9 @@ import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from json.encoder import encode_basestring_ascii as quote
-from typing import NamedTuple
+from typing import Annotated, Literal, NamedTuple
+
+import msgspec
 
 from pyamqprpc import _json
 from pyamqprpc._amqp import rabbitmq
@@ -17,6 +19,7 @@ from .resource import DATA_DEPTH, Value, as_id
 
 MAX_TYPE_BYTES = 100
 MAX_KEY_BYTES = 255
+MAX_TIME = 1e12  # a later `time` is ignored; it may be in milliseconds
 LABEL_PREFIX = "pyamqprpc:label:"  # sets a label's key apart from the ids, under direct routing
 PROBE = b'{"kind":"probe"}'  # only asks the broker whether anybody watches the whole type
 
@@ -46,9 +49,36 @@ def encode_labels(labels: Labels) -> str:
     return "{" + ",".join([f"{quote(n)}:[{','.join(map(quote, v))}]" for n, v in named]) + "}"
 
 
+class _Update(msgspec.Struct, gc=False):
+    """An update as we write it. Its data is kept as text, which is how a cache stores it."""
+
+    type: str
+    id: Annotated[str, msgspec.Meta(min_length=1)]
+    kind: Literal["update"]
+    time: Annotated[float, msgspec.Meta(gt=0, lt=MAX_TIME)]
+    revision: int
+    data: msgspec.Raw
+    labels: dict[str, list[str]] | None = None
+
+
+_decode_update = msgspec.json.Decoder(_Update).decode
+
+
 def decode(body: bytes) -> Event:
     """Raises ``ValueError``. Any event but a complete update or a delete counts as ``changed``."""
-    event = _json.loads(body.decode())
+    try:
+        update = _decode_update(body)
+        text = str(memoryview(update.data), "utf-8")
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        return _decode_any(body)
+    if text.count("[") + text.count("{") > DATA_DEPTH:  # it may be nested too deeply
+        return _decode_any(body)
+    labels = flatten(update.labels) if update.labels else ()
+    return Event(update.type, update.id, Value(update.revision, text, labels), labels, update.time)
+
+
+def _decode_any(body: bytes) -> Event:
+    event = _json.loads(body)
     if type(event) is not dict or type(event.get("type")) is not str:
         raise ValueError("it is not a JSON object with a type")
     try:
@@ -65,7 +95,7 @@ def decode(body: bytes) -> Event:
             value = Value(event["revision"], text, labels)
     except EncodeError:
         pass
-    plausible = isinstance(time, (int, float)) and 0 < time < 1e12
+    plausible = isinstance(time, (int, float)) and 0 < time < MAX_TIME
     return Event(event["type"], id, value, labels, time if plausible else None)
 
 

@@ -32,6 +32,9 @@ def test_a_watch_follows_an_id_through_updates_a_delete_and_its_recreation(route
     assert watch.get("d") is None
     created = routed.update("d", {"big": 2**70, "text": "é\U0001f407"})
     routed.expect(watch, [Change("d", None, created)])
+    for data in ({"big": -(2**70), "text": "é\U0001f407"}, ["\ud800", 1.0, 1e300], None):
+        old, created = created, routed.update("d", data)
+        routed.expect(watch, [Change("d", old, created)])
     changed = source.put("d", [1])
     publisher.changed("d")
     routed.expect(watch, [Change("d", created, changed)])
@@ -349,7 +352,8 @@ def test_events_written_by_hand_are_taken_and_malformed_ones_are_counted(scene, 
     send({"type": "groups", "id": "a", "kind": "update", "revision": 4, "data": {"x": 1}})
     scene.expect(watch, [Change("a", old, new)])
     assert scene.metric("discarded_messages_total", reason="malformed") == 4
-    for odd in ({"kind": "renamed"}, {"kind": "update", "revision": "9", "data": 1}):
+    deep = {"kind": "update", "time": 1, "revision": 99, "data": json.loads("[" * 300 + "]" * 300)}
+    for odd in ({"kind": "renamed"}, {"kind": "update", "revision": "9", "data": 1}, deep):
         change = Change("a", watch.get("a"), scene.source.put("a"))
         send(json.dumps({"type": "groups", "id": "a", **odd}))
         scene.expect(watch, [change])

@@ -9,7 +9,8 @@ import uuid
 from collections import OrderedDict
 from typing import Any
 
-from pyamqprpc import _json
+import msgspec
+
 from pyamqprpc._push.events import encode_labels
 from pyamqprpc._push.labels import EVERYTHING, Selector, as_label
 from pyamqprpc._push.resource import Value, as_id
@@ -28,11 +29,12 @@ class SourceEndpoint:
         self._listings = Listings(source)
 
     @rpc(idempotent=True)
-    def fetch(self, ids: list[str], limit: int = 2**30) -> dict[str, Any]:
+    def fetch(self, ids: list[str], limit: int = 2**30) -> msgspec.Raw:
         """Answer for as many of the first ids as fit."""
         rows = self._rows(ids)
         count = fitting(rows, self._room(limit))
-        return {"answered": count, "resources": [_json.loads(row) for row in rows[:count] if row]}
+        resources = ",".join(filter(None, rows[:count]))
+        return msgspec.Raw(f'{{"answered":{count},"resources":[{resources}]}}')
 
     @rpc(idempotent=True)
     def fetch_part(self, id: str, offset: int, limit: int = 2**30) -> dict[str, Any]:
