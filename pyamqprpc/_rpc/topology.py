@@ -12,9 +12,7 @@ from pyamqprpc._settings import Flags
 MAX_TOPIC_BYTES = 210  # leaves room for the suffixes below, within AMQP's 255
 WEEK = 7 * 24 * 3600
 OUTAGE = 30 * 60  # how long a delay queue outlives its last use
-REDECLARE_AFTER = (
-    60  # how often a delay queue that is in use is declared, so that it does not expire
-)
+REDECLARE_AFTER = 60  # a delay queue in use is declared this often, so that it does not expire
 MAX_FAILED_CASTS, MAX_FAILED_BYTES = 10_000, 256 * 2**20
 
 

@@ -115,6 +115,15 @@ def test_a_method_sees_that_its_server_is_draining_and_ready_is_then_false(start
     assert future.result(WAIT) == "draining" and not job.server.ready
 
 
+def test_a_gather_does_not_wait_for_a_server_that_is_draining(start, client, background):
+    job = start()
+    client.cast("hold", tag=1)
+    job.wait_for(1)
+    background(job.server.close)
+    assert job.server._service.consumers_stopped.wait(WAIT)
+    assert background(client.gather, "status").result(WAIT / 2) == {}
+
+
 def test_a_server_is_not_ready_while_disconnected(serve, amqp_link):
     server = serve(url=amqp_link.url).server
     assert server.ready

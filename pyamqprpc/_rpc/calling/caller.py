@@ -102,12 +102,14 @@ class Caller:
 
     def submit(self, call: Outgoing) -> None:
         """Hand a call over, after waiting for room if need be, but not past its deadline."""
-        cost, room = len(call.tail) + CALL_BYTES, self.room
-        # Room is made by our own threads, so they must not wait for it. A worker that only submits
-        # does wait, or its loop would have no bound.
-        is_exempt = _threads.is_ours() and (call.blocking or not call.origin)
+        cost, room, address = len(call.tail) + CALL_BYTES, self.room, call.target.address
         with room.lock:
-            if room.take(call.target.address, cost, None if is_exempt else call.deadline):
+            if (
+                room.fits(address, cost)
+                or self._makes_room(call)
+                or room.wait(address, cost, call.deadline)
+            ):
+                room.take(address, cost)
                 call.cost = cost
             else:
                 call.tail, call.found_no_room = b"", True  # it goes on to be timed out and counted
@@ -115,6 +117,11 @@ class Caller:
                 raise Closed(f"{call.where}: the bus is closed{self.io.crash_note}")
             self.io.enqueue(self._add, call)
         self.io.wake()
+
+    def _makes_room(self, call: Outgoing) -> bool:
+        """Whether room may come only once this thread goes on, so that it must not wait for any."""
+        pools = (self.callbacks, self._finishers)
+        return (call.blocking and _threads.is_ours()) or any(pool.is_current for pool in pools)
 
     def new_future(self) -> CallFuture:
         return CallFuture(self.new_id(), self.cancel)

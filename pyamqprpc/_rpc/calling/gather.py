@@ -49,6 +49,10 @@ class GatherCall(Outgoing):
                 self._caller.io.spawn(count(connection))
             self._timer.set_in(0.5)
 
+    def on_confirmed(self) -> None:
+        """Servers that are closing receive it, but are not counted and do not acknowledge."""
+        Timer(self._caller.io.clock, self._allow_the_end).set_in(5 * MIN_WAIT)
+
     def on_reply(self, pending: PendingCalls[Any], payload: dict[str, Any], now: float) -> None:
         server = payload.get("_server")
         if type(server) is not str:

@@ -14,7 +14,7 @@ class Room:
     An address may hold as much as is left of twice the bound. So one alone can fill the bound, and
     however many have filled theirs, there is room for another.
 
-    Users' threads ``take``, holding ``lock``. The I/O thread calls ``free``, and takes the lock
+    Users' threads take room, holding ``lock``. The I/O thread frees it, and takes the lock
     only to wake a waiter. That works because each count only grows and has one writer.
     """
 
@@ -32,22 +32,29 @@ class Room:
     def used(self) -> int:
         return self._taken - self._freed
 
-    def take(self, address: str, cost: int, deadline: float | None) -> bool:
-        """Return whether there was room by the deadline. With no deadline, exceed the bound."""
-        while deadline is not None and not self.closed and not self._fits(address, cost):
-            if (left := deadline - monotonic()) <= 0:
+    def fits(self, address: str, cost: int) -> bool:
+        taken, freed = self._by_address.get(address, (0, 0))
+        left = 2 * self._timings.max_pending_bytes - (self._taken - self._freed)
+        return taken == freed or taken - freed + 2 * cost <= left
+
+    def wait(self, address: str, cost: int, deadline: float) -> bool:
+        """Return whether there was room by the deadline."""
+        while not self.fits(address, cost):
+            if self.closed or (left := deadline - monotonic()) <= 0:
                 return False
             self._waiters += 1
             try:
                 self._changed.wait(min(left, 0.1))
             finally:
                 self._waiters -= 1
+        return True
+
+    def take(self, address: str, cost: int) -> None:
         if address not in self._by_address:
             self._prune()
             self._by_address[address] = [0, 0]
         self._by_address[address][0] += cost
         self._taken += cost
-        return True
 
     def free(self, address: str, cost: int) -> None:
         if cost:
@@ -61,11 +68,6 @@ class Room:
         with self.lock:
             self.closed = True
             self._changed.notify_all()
-
-    def _fits(self, address: str, cost: int) -> bool:
-        taken, freed = self._by_address.get(address, (0, 0))
-        left = 2 * self._timings.max_pending_bytes - (self._taken - self._freed)
-        return taken == freed or taken - freed + 2 * cost <= left
 
     def _prune(self) -> None:
         if len(self._by_address) >= self._prune_at:
