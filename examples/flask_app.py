@@ -1,12 +1,16 @@
-"""An HTTP front for server.py. In this folder, with an empty folder for the workers' metrics:
+"""An HTTP front for server.py, with a table of its own that agents can watch. In this folder:
 
+    export DATABASE_URL=sqlite:///hosts.db    # or postgresql+psycopg://...
+    python flask_app.py                       # makes the table and its triggers
     PROMETHEUS_MULTIPROC_DIR=$(mktemp -d) gunicorn flask_app:app
 
-gunicorn reads gunicorn.conf.py by itself.
+gunicorn reads gunicorn.conf.py by itself. To see the table's changes, run
+`pyamqprpc watch hosts --exchange example`.
 """
 
 import os
 
+import sqlalchemy as sa
 from flask import Flask, request
 from prometheus_client import (
     CONTENT_TYPE_LATEST,
@@ -17,12 +21,40 @@ from prometheus_client import (
 )
 
 import pyamqprpc
+from pyamqprpc import sql
 
 app = Flask(__name__)
 
-# This runs once, in gunicorn's master. Each worker connects anew at its first call.
+# This runs once, in gunicorn's master, so it must not serve, watch or query. A connection that the
+# master left in the engine's pool would be shared by every worker that is forked after it.
+# The bus is safe: each worker connects anew.
 bus = pyamqprpc.connect(exchange="example")
 network = bus.client("example-network", timeout=10)
+engine = sa.create_engine(os.environ["DATABASE_URL"])
+
+hosts = sa.Table(
+    "hosts",
+    sa.MetaData(),
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("rack", sa.Text),
+)
+hosts_source = sql.Source("hosts", hosts.c.name, labels=[hosts.c.rack])
+
+
+@app.put("/hosts/<name>")
+def put_host(name):
+    """The commit is all it takes: the workers' relays tell the watchers."""
+    with engine.begin() as connection:
+        connection.execute(hosts.delete().where(hosts.c.name == name))
+        connection.execute(hosts.insert().values(name=name, rack=request.json["rack"]))
+    return get_host(name)
+
+
+@app.get("/hosts/<name>")
+def get_host(name):
+    with engine.connect() as connection:
+        row = connection.execute(hosts.select().where(hosts.c.name == name)).first()
+    return row._asdict() if row else ({"error": f"there is no host {name}"}, 404)
 
 
 @app.get("/ports/<port_id>")
@@ -57,3 +89,9 @@ def metrics():
         registry = CollectorRegistry()
         multiprocess.MultiProcessCollector(registry)
     return generate_latest(registry), {"Content-Type": CONTENT_TYPE_LATEST}
+
+
+if __name__ == "__main__":
+    with bus:
+        hosts.create(engine, checkfirst=True)
+        sql.install(engine, hosts_source)

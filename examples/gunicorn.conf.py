@@ -1,16 +1,34 @@
 """gunicorn's settings for flask_app.py."""
 
 import os
+import sys
+import time
 
 from prometheus_client import multiprocess
+from sqlalchemy.exc import OperationalError
+
+from pyamqprpc import sql
 
 preload_app = True
 workers = 2
 threads = 8
 
 
+def post_worker_init(worker):
+    """In the worker: start all that serves, watches or reads the database by itself."""
+    from flask_app import bus, engine, hosts_source
+
+    try:
+        sql.publish(bus, engine, hosts_source)
+    except OperationalError as error:
+        # gunicorn stops for good if this hook raises, but replaces a worker that exits.
+        worker.log.error("the database is out of reach: %s", error.orig)
+        time.sleep(1)
+        sys.exit(1)
+
+
 def worker_exit(server, worker):
-    """In the worker: send what is unsent, and delete its reply queue."""
+    """In the worker: stop its relay, send what is unsent, and delete its reply queue."""
     from flask_app import bus
 
     if worker.pid == os.getpid():  # the master calls this too, for a worker that has vanished

@@ -12,6 +12,7 @@ from ._database import Database, backend_of
 from ._revisions import ALL
 from ._rows import Rows
 from ._source import Source, check_sources
+from ._trouble import is_outage
 
 
 def ddl(dialect: sa.Dialect, *sources: Source) -> list[str]:
@@ -115,7 +116,7 @@ def _check_columns(connection: sa.Connection, source: Source) -> None:
         try:
             connection.execute(sa.select(column).limit(0))
         except (sa.exc.ProgrammingError, sa.exc.OperationalError) as error:
-            if error.connection_invalidated:
+            if is_outage(error):
                 raise
             reason = str(error.orig).partition("\n")[0]
             raise ConfigError(f"{source.type}: cannot read {column}: {reason}") from error

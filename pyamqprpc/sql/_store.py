@@ -9,6 +9,7 @@ from typing import TypeVar
 import sqlalchemy as sa
 
 from pyamqprpc._clock import monotonic
+from pyamqprpc._errors import Unavailable
 from pyamqprpc._push.resource import Resource
 
 from ._database import Database
@@ -17,6 +18,7 @@ from ._ledger import Ledger
 from ._revisions import ALL, Fold
 from ._rows import Labels, Rows
 from ._source import Source
+from ._trouble import describe, is_outage
 
 BATCH = 1000  # notes
 LOCK_PATIENCE = 10.0  # of an answer to a watcher, with a table that is locked
@@ -113,6 +115,9 @@ class Store:
                 with self._snapshot() as connection:
                     return read(connection)
             except sa.exc.DBAPIError as error:
+                if is_outage(error):
+                    reason = f"{self.type}: the database is out of reach: {describe(error)}"
+                    raise Unavailable(reason) from None
                 if not self.is_busy(error) or monotonic() > deadline:
                     raise
             time.sleep(LOCK_PAUSE)

@@ -1,4 +1,4 @@
-"""Logging the failures that a relay outlives."""
+"""Telling apart, describing and logging the failures that a relay outlives."""
 
 import sqlalchemy as sa
 
@@ -14,6 +14,11 @@ def warn(template: str, *args: object, error: BaseException | None = None) -> No
         template, args = template + ": %s", (*args, describe(error))
     is_plain = isinstance(error, (Error, sa.exc.OperationalError))
     _log.warning(template, *args, exc_info=None if is_plain else error)
+
+
+def is_outage(error: sa.exc.DBAPIError) -> bool:
+    """Whether a connection was lost, or could not be made."""
+    return error.connection_invalidated or error.statement is None
 
 
 def describe(error: BaseException) -> str:

@@ -7,6 +7,7 @@ import signal
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 from urllib.error import HTTPError
 from urllib.request import Request
 
@@ -14,6 +15,7 @@ import pytest
 
 from tests.kit import metric, wait_until
 from tests.kit.child import ROOT
+from tests.kit.postgres import Postgres
 
 from .scrape import Scrape, fetch
 
@@ -126,20 +128,80 @@ def http(port, path, body=None):
         return response.status, json.load(response)
 
 
+@pytest.fixture
+def start_gunicorn(spawn, tmp_path, port):
+    def start(database, **env):
+        env |= {"DATABASE_URL": database}
+        assert spawn(EXAMPLES / "flask_app.py", env={"DATABASE_URL": database}).wait() == 0
+        env["HOME"] = env["XDG_RUNTIME_DIR"] = str(tmp_path)  # for gunicorn's control socket
+        command = ["-m", "gunicorn", "-b", f"127.0.0.1:{port}", "flask_app:app"]
+        return spawn(command, env=env, cwd=EXAMPLES)
+
+    return start
+
+
+def booted_workers(gunicorn):
+    lines = gunicorn.stderr.splitlines()
+    return [int(line.split()[-1]) for line in lines if "Booting worker" in line]
+
+
+def database_sockets(pid, port):
+    """The process's connections to this port."""
+    rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()]
+    sockets = {f"socket:[{row[9]}]" for row in rows if row[2].endswith(f":{port:04X}")}
+    try:
+        return sockets & {os.readlink(path) for path in Path(f"/proc/{pid}/fd").iterdir()}
+    except FileNotFoundError:  # it has ended, or has just closed a file
+        return None
+
+
+def test_preloaded_gunicorn_shares_no_database_connection_and_its_workers_relay(
+    start_gunicorn, amqp_connect, port
+):
+    def put(number):
+        return http(port, f"/hosts/h{number}", {"rack": f"r{number % 2}"})
+
+    def put_all():
+        with ThreadPoolExecutor(8) as pool:
+            answers = list(pool.map(put, range(60)))
+        assert answers == [(200, {"name": f"h{n}", "rack": f"r{n % 2}"}) for n in range(60)]
+
+    with Postgres() as postgres:
+        gunicorn = start_gunicorn(postgres.url())
+        watch = amqp_connect(exchange="example").watch("hosts")
+        watch.subscribe(rack="r0")
+        assert watch.wait_synced()
+        put_all()
+        wait_until(lambda: len(watch.snapshot()) == 30)
+
+        # Workers that are forked after fetches were answered, the first while the database is down.
+        first = booted_workers(gunicorn)
+        postgres.stop()
+        gunicorn.signal(signal.SIGHUP)
+        wait_until(lambda: "the database is out of reach" in gunicorn.stderr)
+        wait_until(lambda: all(f"exiting (pid: {pid})" in gunicorn.stderr for pid in first))
+        postgres.start()
+        before = watch.snapshot()
+        put_all()
+        wait_until(lambda: all(watch.get(id).revision > before[id].revision for id in before))
+        wait_until(lambda: database_sockets(gunicorn.pid, postgres.port) == set())
+        wait_until(
+            lambda: all(database_sockets(p, postgres.port) for p in booted_workers(gunicorn)[-2:])
+        )
+        gunicorn.terminate()
+        assert gunicorn.wait(60) == 0
+
+
 def test_flask_under_preloaded_gunicorn_answers_and_sums_its_workers_metrics(
-    spawn, start_server, admin, amqp_link, tmp_path, port
+    start_gunicorn, start_server, admin, amqp_link, tmp_path, port
 ):
     shared = tmp_path / "metrics"
     shared.mkdir()
     env = {"PYAMQPRPC_URL": amqp_link.url, "PROMETHEUS_MULTIPROC_DIR": str(shared)}
-    env["HOME"] = env["XDG_RUNTIME_DIR"] = str(tmp_path)  # for gunicorn's control socket
-    gunicorn = spawn(
-        ["-m", "gunicorn", "-b", f"127.0.0.1:{port}", "flask_app:app"], env=env, cwd=EXAMPLES
-    )
+    gunicorn = start_gunicorn(f"sqlite:///{tmp_path}/hosts.db", **env)
 
     def workers():
-        lines = gunicorn.stderr.splitlines()
-        return [int(line.split()[-1]) for line in lines if "Booting worker" in line]
+        return booted_workers(gunicorn)
 
     def reply_queues():
         return [queue for queue in admin.queues() if queue["name"].startswith("reply_")]
@@ -148,7 +210,9 @@ def test_flask_under_preloaded_gunicorn_answers_and_sums_its_workers_metrics(
         return metric(Scrape(port), "client_call_duration_seconds_count", outcome=outcome)
 
     wait_until(lambda: len(workers()) == 2)
-    assert metric(Scrape(port), "connected") == 1  # though no worker has a connection yet
+    wait_until(lambda: len(admin.connections()) == 3)
+    wait_until(lambda: metric(Scrape(port), "connected") == 1)
+    wait_until(lambda: 'pyamqprpc_relay_backlog{type="hosts"} 0' in Scrape(port).text)
     assert http(port, "/ports/a")[0] == 503
     start_server()
     assert http(port, "/ports/nowhere") == (404, {"error": "there is no port nowhere"})

@@ -135,6 +135,7 @@ class Fleet(ExitStack):
 
 
 def internal_errors(log):
-    """The tracebacks in a process's log."""
+    """The tracebacks in a process's log, but for fetches that found the database down."""
     found = re.findall(r"Traceback \(most recent call last\):\n(?: .*\n)+.*", log)
-    return [f"an internal error:\n{each[-2000:]}" for each in found]
+    unexplained = (each for each in found if "the database is out of reach" not in each)
+    return [f"an internal error:\n{each[-2000:]}" for each in unexplained]

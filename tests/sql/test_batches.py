@@ -6,7 +6,7 @@ import pytest
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
-from pyamqprpc import sql
+from pyamqprpc import Unavailable, sql
 from pyamqprpc.sql import _postgresql, _store
 
 from .models import A, Group, Port, Rule, groups, groups_loaded_by, load_groups, ports
@@ -174,6 +174,8 @@ def test_a_connection_lost_in_load_blames_no_row(db):
     db.install().commit(add_groups(2))
     with pytest.raises(sa.exc.OperationalError):
         db.store(groups_loaded_by(load)).read_batch(None)
+    with pytest.raises(Unavailable, match="groups: the database is out of reach: .*terminating"):
+        db.store(groups_loaded_by(load)).fetch(["1"])
 
 
 @on_postgresql

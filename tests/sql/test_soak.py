@@ -1,0 +1,25 @@
+"""A short run of the SQL soak, and proof that its checks can fail."""
+
+import pytest
+
+from tests.kit import wait_until
+from tests.soak.sql import Fleet
+
+
+@pytest.mark.slow
+def test_no_cache_differs_after_faults_but_a_silent_write_or_a_step_back_shows(admin, postgres):
+    def reported(text):
+        return any(text in line for line in fleet.quiet_period(patience=0))
+
+    with Fleet(admin, postgres, seed=1, agents=4, crowds=1, restarts=False) as fleet:
+        assert fleet.soak(12) == []
+
+        def silent_write_shows():  # a resync that is still due may pick up the first
+            postgres.execute(
+                "SET session_replication_role = replica; UPDATE ports SET stamp = nextval('stamps')"
+            )
+            return reported("instead of")
+
+        wait_until(silent_write_shows)
+        postgres.execute("UPDATE ports SET stamp = 0")
+        wait_until(lambda: reported("the state went back"))
