@@ -7,8 +7,8 @@
   the aim.
 """
 
-from . import long_work, overload, push, resync, rpc, sql
+from . import labels, long_work, overload, push, resync, rpc, sql
 
-MODULES = [rpc, overload, long_work, push, resync, sql]
+MODULES = [rpc, overload, long_work, push, labels, resync, sql]
 SECTIONS = {section.__name__: section for module in MODULES for section in module.SECTIONS}
 TABLES = {name: table for module in MODULES for name, table in module.TABLES.items()}

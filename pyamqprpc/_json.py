@@ -15,22 +15,25 @@ from ._errors import EncodeError
 
 MAX_DEPTH = 200  # far enough below Python's recursion limit for any peer to decode it
 
+#: JSON text within a value, which ``dumps`` passes on as it is.
+Raw = msgspec.Raw
+
 _SPLIT_CHARACTER = re.compile("[\ud800-\udbff][\udc00-\udfff]")  # would be read back as one
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
 
 
 def dumps(value: Any, what: str, depth: int = MAX_DEPTH) -> str:
-    """Encode, or raise an ``EncodeError`` that begins with ``what``. ``Raw`` is passed as it is."""
+    """Encode, or raise an ``EncodeError`` that begins with ``what``."""
     try:
         encoded = _encode(value)  # first, since it stops at a cycle
-        if type(value) is str or _is_plain(value, depth) or type(value) is msgspec.Raw:
+        if type(value) is str or _is_plain(value, depth):
             return encoded.decode()
     except Exception:
         pass  # the full check says why
     try:
         _check(value, depth, "")
-        return json.dumps(value, separators=(",", ":"), check_circular=False)
+        return json.dumps(value, separators=(",", ":"), default=lambda raw: loads(bytes(raw)))
     except RecursionError:
         raise EncodeError(f"{what} is nested more than {depth} deep, the limit") from None
     except TypeError as unfit:
@@ -56,7 +59,7 @@ def _is_plain(value: Any, depth: int) -> bool:
                 below += each.values()
             elif (kind is list or kind is tuple) and depth:
                 below += each
-            elif kind is not float or not math.isfinite(each):
+            elif kind is not Raw and (kind is not float or not math.isfinite(each)):
                 return False
         level, depth = below, depth - 1
     return True
@@ -77,7 +80,7 @@ def _check(value: Any, depth: int, path: str) -> None:
         fault = f"is {value}, which JSON cannot hold"
     elif isinstance(value, str) and _SPLIT_CHARACTER.search(value):
         fault = "holds a pair of surrogates, which JSON would join into one character"
-    elif not isinstance(value, (str, int, float, type(None))):
+    elif not isinstance(value, (str, int, float, type(None), Raw)):
         fault = f"is of type {type(value).__name__}, which JSON cannot hold"
     if fault:
         raise TypeError(f"{path:.120} {fault}")

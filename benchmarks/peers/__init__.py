@@ -21,6 +21,7 @@ PEERS = {
     "tutorial": "peers.tutorial",
     "tutorial-tuned": "peers.tutorial_tuned",
     "per-call": "peers.per_call",
+    "driver": "peers.driver",
     "grpc": "peers.grpc_peer",
     "typed": "peers.typed",
     "middleware": "peers.middleware",

@@ -2,7 +2,6 @@
 
 from contextlib import contextmanager
 from dataclasses import dataclass
-from ipaddress import IPv4Address
 from uuid import UUID
 
 import pydantic
@@ -15,7 +14,7 @@ THREAD_SAFE = True
 @dataclass
 class FixedIp:
     subnet_id: UUID
-    ip_address: IPv4Address
+    ip_address: str
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Between values of an annotated type and plain JSON. pydantic converts; this checks its work."""
 
 import dataclasses
+import datetime
 from typing import Any
 
 import pydantic
@@ -17,6 +18,15 @@ _CONFIG = pydantic.ConfigDict(
     ser_json_inf_nan="constants",  # which is refused later; the default would send null
 )
 _SCALAR_ERRORS = {"int_type", "float_type", "bool_type", "string_type"}
+# The kinds of pydantic's schema whose every valid value survives JSON.
+_EXACT_KEYS = {"str", "int", "uuid"}
+_EXACT = {
+    *_EXACT_KEYS,
+    *("none", "bool", "float", "decimal", "bytes", "date", "datetime", "enum", "literal"),
+    *("list", "tuple", "set", "frozenset", "dict", "nullable", "default"),
+    *("dataclass", "dataclass-args", "dataclass-field", "definitions", "definition-ref"),
+}
+_INEXACT_OPTIONS = ("serialization", "serialization_exclude", "post_init", "init_only")
 
 
 class Misfit(ValueError):
@@ -33,32 +43,43 @@ class Converter:
         """Raises a ``ConfigError`` that begins with ``what`` if pydantic cannot convert it."""
         try:
             # Inside a tuple, since pydantic takes no config for a dataclass at the top.
-            self._adapter: Any = pydantic.TypeAdapter(tuple[annotation], config=_CONFIG)
-            self._adapter.rebuild(raise_errors=True)  # an unresolved name would only fail later
+            adapter: Any = pydantic.TypeAdapter(tuple[annotation], config=_CONFIG)
+            adapter.rebuild(raise_errors=True)  # an unresolved name would only fail later
         except Exception as error:
             reason = str(error).split("\n")[0].split(" Set `arbitrary")[0]
             raise ConfigError(f"{what} cannot be converted to and from JSON: {reason}") from error
+        self._validator, self._serializer = adapter.validator, adapter.serializer
+        self._is_exact = _is_exact(adapter.core_schema)
 
     def dump(self, value: Any, name: str) -> Any:
-        """``value`` as plain JSON values. Raises ``Misfit`` unless ``load`` gives it back equal.
+        """``value`` as plain JSON values. Raises ``Misfit`` unless it would arrive equal.
 
         The result has yet to pass ``_json.dumps``, which refuses infinities and deep nesting.
         """
+        return _json.loads(self._dump(value, name))[0]
+
+    def encode(self, value: Any, name: str) -> Any:
+        """Like ``dump``, but the result may be JSON text that only ``_json.dumps`` can use."""
+        text = self._dump(value, name)
+        if not self._is_exact or b"NaN" in text or b"Infinity" in text:
+            return _json.loads(text)[0]
+        return _json.Raw(text[1:-1])
+
+    def _dump(self, value: Any, name: str) -> bytes:
         try:
-            self._adapter.validate_python((value,))  # dumping alone would send True as the int 1
-            text = self._adapter.dump_json(
+            self._validator.validate_python((value,))  # dumping alone would send True as the int 1
+            text: bytes = self._serializer.to_json(
                 (value,), by_alias=True, round_trip=True, warnings="error"
             )
         except pydantic.ValidationError as error:
             raise _misfit(name, error) from None
         except (ValueError, TypeError) as error:
             raise Misfit(f"{name} cannot be sent: {' '.join(str(error).split()):.300}") from None
-        arriving = self._load(text, name)
-        if arriving != value and (path := _changed(value, arriving)) is not None:
+        if not self._is_exact and (path := _changed(value, self._load(text, name))) is not None:
             raise Misfit(
                 f"{name}{path} would not arrive as it is; JSON cannot hold it as that type"
             )
-        return _json.loads(text)[0]
+        return text
 
     def load(self, plain: Any, name: str) -> Any:
         """The value of the annotated type that these plain JSON values stand for."""
@@ -70,15 +91,31 @@ class Converter:
     def _load(self, text: str | bytes, name: str) -> Any:
         try:
             try:
-                return self._adapter.validate_json(text, strict=True)[0]
+                return self._validator.validate_json(text, strict=True)[0]
             except pydantic.ValidationError as error:
                 if any(each["type"] in _SCALAR_ERRORS for each in error.errors()):
                     raise
                 # A model's "before" validator hands on Python values, among which strict mode
                 # takes no text for a UUID or a date. So leave the rest to the model's own config.
-                return self._adapter.validate_json(text)[0]
+                return self._validator.validate_json(text)[0]
         except pydantic.ValidationError as error:
             raise _misfit(name, error) from None
+
+
+def _is_exact(schema: Any) -> bool:
+    """Whether valid values surely arrive equal, so that none need be read back to see."""
+    if isinstance(schema, list):
+        return all(map(_is_exact, schema))
+    if (
+        schema["type"] not in _EXACT
+        or any(schema.get(option) for option in _INEXACT_OPTIONS)
+        or schema.get("init") is False
+        or schema.get("keys_schema", {"type": "str"})["type"] not in _EXACT_KEYS
+    ):
+        return False
+    parts = ("schema", "items_schema", "values_schema", "definitions")
+    fields = schema["fields"] if schema["type"] == "dataclass-args" else []
+    return _is_exact([*fields, *(schema[part] for part in parts if part in schema)])
 
 
 def _misfit(name: str, error: pydantic.ValidationError) -> Misfit:
@@ -98,6 +135,13 @@ def _changed(sent: Any, arriving: Any) -> str | None:
     """The path to the first real difference. A tuple under ``Any`` may arrive as a list."""
     if sent == arriving:
         return None
+    if (
+        type(sent) is type(arriving) is datetime.datetime
+        and sent.isoformat() == arriving.isoformat()
+    ):
+        return (
+            None  # in the hour that a change of clocks repeats, times of two zones are never equal
+        )
     ours, theirs = _parts(sent), _parts(arriving)
     same_kind = type(sent) is type(arriving) or isinstance(sent, (list, tuple, dict))
     if ours is None or theirs is None or not same_kind or ours.keys() != theirs.keys():

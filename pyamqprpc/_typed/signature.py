@@ -65,8 +65,13 @@ class TypedSignature:
     def _converter(self, annotation: Any, what: str) -> Converter | None:
         return None if annotation is Any else Converter(annotation, f"{what} of {self._title}")
 
-    def dump_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """A caller's arguments as JSON by name. The server tells which are missing or unknown."""
+    def dump_arguments(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], *, plain: bool
+    ) -> dict[str, Any]:
+        """A caller's arguments as JSON by name. The server tells which are missing or unknown.
+
+        Unless they are to be ``plain``, they are of use only to ``_json.dumps``.
+        """
         named = dict(zip(self._positional, args, strict=False))
         if len(named) < len(args):
             raise InvalidArguments(
@@ -74,7 +79,9 @@ class TypedSignature:
             )
         if twice := named.keys() & kwargs.keys():
             raise InvalidArguments(f"{self._title}() got the argument {min(twice)!r} twice")
-        return self._convert_arguments(named | kwargs, Converter.dump)
+        return self._convert_arguments(
+            named | kwargs, Converter.dump if plain else Converter.encode
+        )
 
     def load_arguments(self, args: dict[str, Any]) -> dict[str, Any]:
         return self._convert_arguments(args, Converter.load)
@@ -92,8 +99,8 @@ class TypedSignature:
         return converted
 
     def dump(self, value: Any) -> Any:
-        """Raises ``EncodeError``."""
-        return self._convert_result(value, Converter.dump)
+        """For ``_json.dumps``. Raises ``EncodeError``."""
+        return self._convert_result(value, Converter.encode)
 
     def load(self, plain: Any) -> Any:
         """Raises ``EncodeError``."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Annotated, Any, Literal
 from uuid import UUID, uuid4
+from zoneinfo import ZoneInfo
 
 import pydantic
 import pytest
@@ -36,6 +37,21 @@ class Port:
 @dataclass
 class TrunkPort(Port):
     vlan: int = 0
+
+
+@dataclass
+class Exact:
+    """Nothing in it can change on the way, so it takes the short cut."""
+
+    id: UUID
+    states: dict[int, set[State]]
+    name: str = ""
+    load: float = 0.5
+
+
+@dataclass
+class Larger(Exact):
+    more: int = 0
 
 
 class Rule(TypedDict):
@@ -72,6 +88,7 @@ GOOD = [
     (State, State.UP),
     (Level, Level.HIGH),
     (UUID, ID),
+    (Exact, Exact(ID, {1: {State.UP}}, "NaN")),
     (datetime.datetime, datetime.datetime(2026, 1, 2, 3, 4, 5, 6)),
     (datetime.datetime, datetime.datetime.fromisoformat("2026-01-02T03:04:05+05:30")),
     (datetime.timedelta, datetime.timedelta(days=-1, microseconds=1)),
@@ -137,6 +154,13 @@ def test_a_model_keeps_its_own_config(serve):
         client.call("echo", value={"groupId": str(ID), "more": 1})
 
 
+@pytest.mark.parametrize("annotation", [datetime.datetime, datetime.datetime | int], ids=str)
+def test_a_time_in_the_hour_that_a_change_of_clocks_repeats_arrives(serve, annotation):
+    _, client = serve(api := echo_api(annotation))
+    time = datetime.datetime(2026, 10, 25, 2, 30, fold=1, tzinfo=ZoneInfo("Europe/Paris"))
+    assert client.call(api.echo, time).isoformat() == "2026-10-25T02:30:00+01:00"
+
+
 def test_under_any_a_tuple_arrives_as_a_list(serve):
     _, client = serve(api := echo_api(Port))
     assert client.call(api.echo, Port(ID, extra={"a": (1, 2)})).extra == {"a": [1, 2]}
@@ -175,6 +199,10 @@ UNSENDABLE = [
     (pydantic.SecretStr, pydantic.SecretStr("hunter2"), ""),
     (UUID | str, str(ID), ""),
     (float, math.nan, ""),
+    (Exact, Exact(ID, {True: set()}), r"\.states"),
+    (Exact, Larger(ID, {}), ""),
+    (Exact, Exact(ID, {}, load=math.nan), r"\['load'\]"),
+    (Rule, {"port": 80, "since": datetime.date.min, "more": 1}, ""),
     (list[float], [math.inf], r"\[0\]"),
 ]
 

@@ -271,7 +271,7 @@ class Client:
         invocation = None
         try:
             if typed:
-                kwargs = typed.dump_arguments(args, kwargs)
+                kwargs = typed.dump_arguments(args, kwargs, plain=bool(settings.client_middleware))
             if typed or raises or settings.client_middleware:
                 invocation = Invocation(where, typed, raises)
             if invocation and settings.client_middleware:

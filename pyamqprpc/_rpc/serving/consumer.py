@@ -56,6 +56,11 @@ class QueueConsumer:
         self._bind_at = 0.0
         self._bound_at = 0.0
 
+    @property
+    def holds_acks(self) -> bool:
+        """Whether acks are kept back just now, as they are during a shielded cancel."""
+        return self._held_acks is not None
+
     def want(self, wanted: bool) -> None:
         """Start or stop taking deliveries. Those already taken can still be acked."""
         if wanted != self._wanted:
