@@ -66,7 +66,8 @@ class Syncer:
         self._pacer = NoticePacer()
         self._stopped = False
         self._was_up = False
-        self._timeout = self._timings.fetch_timeout
+        self._timeout = self._timings.fetch_timeout  # longer after a query that ran out of time
+        self._asked_at = 0.0
         self._pass_began: float | None = None  # of the current resync or audit
         self._verified_at = time.time()
         self._logged_at = self._contradiction_logged_at = -math.inf
@@ -119,11 +120,12 @@ class Syncer:
 
     def stale_for(self) -> float:
         """For how many seconds the cache has been out of sync, or 0. Any thread may ask."""
-        with self._progress:
-            since = min(self._cache.schedule.stale_since(), self.down_since or math.inf)
-        since = min(since, self._queue_stale_at())
+        # In the order in which trouble is handed on, so that none can slip between two looks.
+        since = self._queue_stale_at()
         if self._validator:
             since = min(since, self._validator.busy_since + DOUBT_GRACE)
+        with self._progress:
+            since = min(since, self._cache.schedule.stale_since(), self.down_since or math.inf)
         return max(0, monotonic() - since)
 
     def wake_waiters(self) -> None:
@@ -235,6 +237,7 @@ class Syncer:
         if query and self.pool.unfinished >= FETCH_THREADS:
             self._on_answer(query, None, TimeoutError(f"{FETCH_THREADS} fetches have not returned"))
         elif query:
+            self._asked_at = now
             self._timeout_timer.set(now + self._timeout)
             self.pool.submit(self._fetch, query, needs_labels)
 
@@ -259,16 +262,13 @@ class Syncer:
         cache, now = self._cache, monotonic()
         if self._stopped or query is None or query is not cache.schedule.query:
             return  # we gave up on it, and later answers may have come in
-        if (
-            self._timeout_timer.at - now > self._timeout - self._timings.fetch_timeout / 2
-            and not error
-        ):
-            self._timeout = self._timings.fetch_timeout
         self._timeout_timer.cancel()
         if error:
             self._log_failure(query, error, now)
         else:
             self.last_failure = ""
+            if now < self._asked_at + self._timings.fetch_timeout / 2:
+                self._timeout = self._timings.fetch_timeout
         with self._progress:
             if error:
                 cache.schedule.failed(now)
