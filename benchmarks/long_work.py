@@ -1,14 +1,11 @@
 """The sections on streams and on asking every server."""
 
 import random
-import threading
 import time
-
-import psutil
 
 import pyamqprpc
 
-from .meter import check
+from .meter import Growth, check
 from .peers import OURS
 from .records import port
 from .results import spread
@@ -20,23 +17,6 @@ STREAMS = {
     "200,000 ports": (200_000, True, 0),
     "200,000 ports, reader pauses": (200_000, True, 3),
 }
-
-
-class Growth:
-    """The most that this process has grown since the object was made."""
-
-    def __init__(self):
-        self._process = psutil.Process()
-        self._before = self._peak = self._process.memory_info().rss
-        threading.Thread(target=self._watch, daemon=True).start()
-
-    def _watch(self):
-        while True:
-            self._peak = max(self._peak, self._process.memory_info().rss)
-            time.sleep(0.05)
-
-    def megabytes(self):
-        return (self._peak - self._before) / 1e6
 
 
 class Rows:

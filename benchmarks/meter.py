@@ -1,6 +1,7 @@
 """Clocks, percentiles and waiting. Monotonic time is the same in all processes of one machine."""
 
 import math
+import threading
 import time
 
 import psutil
@@ -27,6 +28,31 @@ class CpuMeter:
             name: sum(sum(process.cpu_times()[:2]) for process in processes)
             for name, processes in self._groups.items()
         }
+
+
+class Growth:
+    """The most that a process has grown from now on, up to the end of a `with` block."""
+
+    def __init__(self, pid=None):
+        self._process = psutil.Process(pid)
+        self._before = self._peak = self._process.memory_info().rss
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._watch, daemon=True)
+        self._thread.start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exc_info):
+        self._stop.set()
+        self._thread.join()
+
+    def _watch(self):
+        while not self._stop.wait(0.02):
+            self._peak = max(self._peak, self._process.memory_info().rss)
+
+    def megabytes(self):
+        return (self._peak - self._before) / 1e6
 
 
 def latency_figures(seconds):

@@ -67,7 +67,8 @@ class Converter:
 
     def _dump(self, value: Any, name: str) -> bytes:
         try:
-            self._validator.validate_python((value,))  # dumping alone would send True as the int 1
+            # Dumping alone would send True as the int 1, and a subclass as its base.
+            is_exact = self._validator.validate_python((value,))[0] == value and self._is_exact
             text: bytes = self._serializer.to_json(
                 (value,), by_alias=True, round_trip=True, warnings="error"
             )
@@ -75,7 +76,7 @@ class Converter:
             raise _misfit(name, error) from None
         except (ValueError, TypeError) as error:
             raise Misfit(f"{name} cannot be sent: {' '.join(str(error).split()):.300}") from None
-        if not self._is_exact and (path := _changed(value, self._load(text, name))) is not None:
+        if not is_exact and (path := _changed(value, self._load(text, name))) is not None:
             raise Misfit(
                 f"{name}{path} would not arrive as it is; JSON cannot hold it as that type"
             )
