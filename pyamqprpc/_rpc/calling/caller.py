@@ -192,9 +192,12 @@ class Caller:
         return self._publishers[key]
 
     def on_outcome(self, call: Outgoing, outcome: PublishOutcome, reason: str) -> None:
-        if (
-            outcome is PublishOutcome.UNKNOWN
-            and call.target.fanout
+        if call.target.fanout and outcome is PublishOutcome.NACKED:
+            # Some server's private queue is on a node that is down. The others have their copies.
+            outcome = PublishOutcome.CONFIRMED
+        elif (
+            call.target.fanout
+            and outcome is PublishOutcome.UNKNOWN
             and rabbitmq.lacks_exchange(reason)
         ):
             # A fanout exchange is deleted when its last server stops, and that is no failure.

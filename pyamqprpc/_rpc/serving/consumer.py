@@ -235,7 +235,10 @@ class FanoutConsumer(QueueConsumer):
 
     async def _set_up(self, connection: Connection) -> None:
         if self._is_declared and not await find_promptly(connection, self.queue.name):
-            # Its node may be down, with its name.
+            # Its node may be down, and with it its name. Until the queue is deleted, the broker
+            # nacks each fanout. The answer may be long in coming, so it is not awaited.
+            with await connection.wait_for_channel() as channel:
+                channel.delete_queue(self.queue.name)
             self.queue = topology.fanout_queue(self._key, self._io.settings.flags)
         # If the topic has servers but no fanout exchange, they are unbound, and we must tell them.
         # Once we are bound, no fanout cast is returned to make a caller do it.
