@@ -1,0 +1,93 @@
+"""The class that oslo.messaging loads."""
+
+import copy
+from typing import Any
+
+import oslo_messaging
+from oslo_messaging._drivers import base, impl_rabbit
+from prometheus_client import REGISTRY
+
+from pyamqprpc import _forks, _metrics
+from pyamqprpc._errors import Closed, ConfigError
+from pyamqprpc._lifecycle import Lifecycle
+
+from . import _options
+from ._listener import Listener
+from ._sender import Sender
+
+CLEANUP_TIMEOUT = 30
+
+
+class Driver(base.BaseDriver):
+    """Carries calls and casts on one connection, and leaves notifications to the stock driver.
+
+    Any thread may use it. It connects at its first use, and again in each forked child.
+    """
+
+    def __init__(
+        self,
+        conf: Any,
+        url: Any,
+        default_exchange: str | None = None,
+        allowed_remote_exmods: list[str] | None = None,
+    ) -> None:
+        _forks.check()
+        stock_url = copy.copy(url)
+        stock_url.transport, stock_url.hosts = "rabbit", list(url.hosts)
+        # This connects to nothing. It registers the options, and lays the URL's over the file's.
+        self._stock = impl_rabbit.RabbitDriver(
+            conf, stock_url, default_exchange, allowed_remote_exmods
+        )
+        super().__init__(self._stock.conf, url, default_exchange, allowed_remote_exmods)
+        options = self.conf.oslo_messaging_rabbit
+        try:
+            settings = _options.read(url, options)
+        except ConfigError as error:
+            raise RuntimeError(str(error)) from error  # oslo turns this into `DriverLoadFailure`
+        self._lifecycle = Lifecycle(settings, _metrics.of(REGISTRY))
+        self._sender = Sender(self._lifecycle, options, self._allowed_remote_exmods)
+
+    def send(
+        self,
+        target: Any,
+        ctxt: Any,
+        message: dict[str, Any],
+        wait_for_reply: bool | None = None,
+        timeout: float | None = None,
+        call_monitor_timeout: float | None = None,
+        retry: int | None = None,
+        transport_options: Any = None,
+    ) -> Any:
+        return self._sender.send(
+            target,
+            target.exchange or self._default_exchange,
+            ctxt,
+            message,
+            is_cast=not wait_for_reply,
+            timeout=timeout,
+            monitor_timeout=call_monitor_timeout,
+            retry=retry,
+            mandatory=bool(transport_options and transport_options.at_least_once),
+        )
+
+    def listen(self, target: Any, batch_size: int, batch_timeout: float | None) -> Listener:
+        exchange = target.exchange or self._default_exchange
+        try:
+            return Listener(self._lifecycle, self.conf, exchange, target)
+        except (Closed, ConfigError) as error:
+            raise oslo_messaging.MessageDeliveryFailure(str(error)) from error
+
+    def require_features(self, requeue: bool = False) -> None:
+        self._stock.require_features(requeue=requeue)
+
+    def send_notification(self, *args: Any, **kwargs: Any) -> Any:
+        return self._stock.send_notification(*args, **kwargs)
+
+    def listen_for_notifications(self, *args: Any, **kwargs: Any) -> Any:
+        return self._stock.listen_for_notifications(*args, **kwargs)
+
+    def cleanup(self) -> None:
+        try:
+            self._lifecycle.close(CLEANUP_TIMEOUT, clean=True)
+        finally:
+            self._stock.cleanup()

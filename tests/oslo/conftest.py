@@ -1,0 +1,29 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.fleet.peers import DEFAULT, NO_TRANSIENT
+
+from .kit import Cloud
+
+
+@pytest.fixture
+def usual(refuses_transient_queues):
+    """The plainest options that the stock driver can run with on this broker."""
+    return NO_TRANSIENT if refuses_transient_queues else DEFAULT
+
+
+@pytest.fixture
+def cloud(amqp_url, amqp_link, usual):
+    cloud = Cloud(amqp_url, usual)
+    yield cloud
+    amqp_link.restore()
+    cloud.close()
+
+
+@pytest.fixture
+def background():
+    """Runs a blocking function on another thread, and returns its future."""
+    pool = ThreadPoolExecutor(16)
+    yield pool.submit
+    pool.shutdown(wait=False)

@@ -1,0 +1,134 @@
+"""The transport URL and [oslo_messaging_rabbit]."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import oslo_messaging
+import pytest
+from oslo_config import cfg
+from oslo_messaging._drivers import amqp, impl_rabbit
+
+from pyamqprpc.oslo import _options
+from tests.fleet.peers import NO_TRANSIENT
+from tests.kit import TlsBroker
+
+from .kit import DRIVER, Cloud, Compute, new_conf, queues, with_scheme
+
+
+def conf_file(folder, url, **options):
+    lines = ["[DEFAULT]", f"transport_url = {url}", "control_exchange = nova"]
+    lines += ["[oslo_messaging_rabbit]", *(f"{key} = {value}" for key, value in options.items())]
+    (folder / "nova.conf").write_text("\n".join(lines))
+    return folder / "nova.conf"
+
+
+def test_the_core_does_not_import_oslo():
+    code = "import sys, pyamqprpc; print([name for name in sys.modules if 'oslo' in name])"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_one_line_of_a_config_file_chooses_the_driver_and_the_rest_applies(
+    tmp_path, amqp_url, amqp_link, admin
+):
+    amqp_link.refuse()
+    down, up = (url.split("/")[2] for url in (amqp_link.url, amqp_url))
+    file = conf_file(
+        tmp_path,
+        with_scheme(amqp_url.replace(up, f"{down},{up}"), DRIVER, "heartbeat_timeout_threshold=17"),
+        heartbeat_timeout_threshold=33,
+        rabbit_quorum_queue=True,
+        rabbit_transient_quorum_queue=True,
+        rabbit_quorum_delivery_limit=9,
+        rabbit_transient_queues_ttl=77,
+        rabbit_qos_prefetch_count=5,
+        rabbit_stream_fanout=True,
+        rpc_conn_pool_size=3,
+    )
+    transport = oslo_messaging.get_rpc_transport(new_conf(file))
+    target = oslo_messaging.Target(topic="compute", server="host")
+    server = oslo_messaging.get_rpc_server(transport, target, [Compute()])
+    server.start()
+    try:
+        assert oslo_messaging.get_rpc_client(transport, target).call({}, "who") == "host"
+        arguments = queues(admin)
+        assert {each["x-queue-type"] for each in arguments.values()} == {"quorum"}
+        assert arguments["compute"]["x-delivery-limit"] == 9
+        assert [each.get("x-expires") for each in arguments.values()].count(77_000) == 2
+        assert "nova" in [row["name"] for row in admin.exchanges()]
+        assert [row["timeout"] for row in admin.connections()] == [17]
+        assert [row["prefetch_count"] for row in admin.consumers()].count(5) == 3
+    finally:
+        server.stop()
+        server.wait()
+        transport.cleanup()
+
+
+def test_heartbeats_and_the_expiry_of_private_queues_can_be_turned_off(cloud, admin):
+    off = "heartbeat_timeout_threshold=0&rabbit_transient_queues_ttl=0"
+    cloud.serve(more=off)
+    assert cloud.client(more=off).call({}, "who") == "host"
+    assert [row["timeout"] for row in admin.connections()] == [0, 0]
+    assert not any("x-expires" in each for each in queues(admin).values())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "kombu_compression=gzip",
+        "ssl_enforce_fips_mode=true",
+        "rabbit_login_method=RABBIT-CR-DEMO",
+        "rabbit_ha_queues=true&rabbit_quorum_queue=true",
+        "amqp_auto_delete=true&rabbit_quorum_queue=true",
+        "heartbeat_timeout_threshold=70000",
+        "rabbit_quorum_max_memory_bytes=-5",
+        "ssl_version=TLSv1&ssl=true",
+        "ssl_ca_file=/no/such/file&ssl=true",
+        "ssl_cert_file=/no/such/file&ssl=true",
+    ],
+)
+def test_an_option_that_cannot_be_honoured_is_an_error_that_names_it(options):
+    with pytest.raises(oslo_messaging.DriverLoadFailure, match=options.partition("=")[0]):
+        oslo_messaging.get_rpc_transport(new_conf(), f"{DRIVER}://localhost/?{options}")
+
+
+def test_an_option_of_a_later_oslo_is_an_error_once_it_is_set(monkeypatch):
+    later = [*impl_rabbit.rabbit_opts, cfg.IntOpt("rabbit_novelty", default=3)]
+    monkeypatch.setattr(impl_rabbit, "rabbit_opts", later)
+    oslo_messaging.get_rpc_transport(new_conf(), f"{DRIVER}://").cleanup()
+    with pytest.raises(oslo_messaging.DriverLoadFailure, match="rabbit_novelty"):
+        oslo_messaging.get_rpc_transport(new_conf(), f"{DRIVER}:///?rabbit_novelty=0")
+
+
+def test_the_manual_says_what_becomes_of_every_option():
+    manual = (Path(__file__).parents[2] / "docs/oslo.rst").read_text()
+    names = {option.dest for option in (*impl_rabbit.rabbit_opts, *amqp.amqp_opts)}
+    names |= {*_options.HONOURED, *_options.IGNORED}
+    assert not {name for name in names if f"``{name}``" not in manual}
+
+
+@pytest.mark.slow
+def test_tls_is_verified_as_by_the_stock_driver(certificates, caplog):
+    def works(url, ca, more=""):
+        key = certificates.client.with_suffix(".key")
+        files = f"ssl=true&ssl_cert_file={certificates.client}&ssl_key_file={key}"
+        cloud = Cloud(url, f"{NO_TRANSIENT}&{files}&{more}" + (f"&ssl_ca_file={ca}" if ca else ""))
+        try:
+            cloud.client().prepare(retry=0).cast({}, "who")
+            cloud.serve()
+            return cloud.client().call({}, "who") == "host"
+        except oslo_messaging.MessageDeliveryFailure as error:
+            assert "certificate" in str(error)
+            return False
+        finally:
+            cloud.close()
+
+    with TlsBroker(certificates, require_client_certificate=True) as broker:
+        good, wrong_host = broker.tls_url, broker.wrong_host_url
+        assert works(good, certificates.ca)
+        assert not works(good, certificates.wrong_ca)
+        assert not works(wrong_host, certificates.ca, "ssl_enforce_hostname_verification=true")
+        assert works(wrong_host, certificates.ca, "ssl_enforce_hostname_verification=false")
+        assert "not verified" not in caplog.text
+        assert works(wrong_host, None)
+        assert "not verified" in caplog.text

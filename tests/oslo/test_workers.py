@@ -1,0 +1,35 @@
+"""Under eventlet and under threads, in workers that oslo.service forks."""
+
+import pytest
+from prometheus_client import CollectorRegistry
+from prometheus_client.multiprocess import MultiProcessCollector
+
+from tests.kit import metric, wait_until
+
+
+@pytest.mark.parametrize("backend", ["eventlet", "threading"])
+def test_forked_workers_serve_call_reconnect_and_drain(
+    backend, cloud, amqp_link, spawn, background, tmp_path
+):
+    upstream, topic = cloud.serve(), f"{cloud.topic}-workers"
+    client = cloud.client().prepare(topic=topic)
+    arguments = (backend, cloud.url(url=amqp_link.url), cloud.topic)
+    env = {"PROMETHEUS_MULTIPROC_DIR": str(tmp_path)}
+    parent = spawn(["-m", "tests.oslo.service"], *arguments, env=env)
+    wait_until(lambda: upstream.notes == ["parent", "started", "started"], 90)
+
+    answers = []
+    for _ in range(2):
+        answers.clear()
+        wait_until(lambda: answers.append(client.call({}, "relay")) or len(dict(answers)) == 2)
+        assert parent.pid not in dict(answers) and set(dict(answers).values()) == {"host"}
+        amqp_link.cut()
+
+    naps = [background(client.call, {}, "nap", seconds=2) for _ in range(8)]
+    wait_until(lambda: upstream.notes.count("napping") >= 8)
+    parent.terminate()
+    assert [nap.result(30) for nap in naps] == ["rested"] * 8
+    assert parent.wait() == 0
+    assert "Traceback" not in parent.stderr
+    MultiProcessCollector(registry := CollectorRegistry(), str(tmp_path))
+    assert metric(registry, "server_call_duration_seconds_count", topic=topic, method="nap") == 8
