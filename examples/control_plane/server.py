@@ -1,0 +1,90 @@
+"""Usage: NETWORK_TOKEN=... DATABASE_URL=... python server.py
+
+The methods only commit. Triggers and a relay bring every commit to the agents, whoever made it.
+"""
+
+import hmac
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from uuid import UUID, uuid4
+
+import sqlalchemy as sa
+from api import EXCHANGE, Group, Network, Port, PortNotFound
+
+import pyamqprpc
+from pyamqprpc import sql
+
+tables = sa.MetaData()
+ports = sa.Table(
+    "example_ports",
+    tables,
+    sa.Column("id", sa.Uuid, primary_key=True, default=uuid4),
+    sa.Column("name", sa.Text, nullable=False),
+    sa.Column("host", sa.Text, index=True),
+    sa.Column("group_id", sa.Text, nullable=False, index=True),
+)
+groups = sa.Table("example_groups", tables, sa.Column("id", sa.Text, primary_key=True))
+rules = sa.Table(
+    "example_rules",
+    tables,
+    sa.Column("group_id", sa.ForeignKey(groups.c.id), primary_key=True),
+    sa.Column("port", sa.Integer, primary_key=True),
+)
+
+
+def load_groups(db: sa.Connection, ids: list[str]) -> dict[str, Group]:
+    found = {id: Group([]) for id in ids}
+    for rule in db.execute(rules.select().where(rules.c.group_id.in_(ids)).order_by(rules.c.port)):
+        found[rule.group_id].open_ports.append(rule.port)
+    return found
+
+
+SOURCES = [
+    sql.Source("ports", ports.c.id, labels=[ports.c.host, ports.c.group_id]),
+    sql.Source("groups", groups.c.id, parts=[rules.c.group_id], load=load_groups),
+]
+
+
+class NetworkService(Network):
+    def __init__(self, engine: sa.Engine) -> None:
+        self.engine = engine
+
+    def create_port(self, name: str, group_id: str) -> Port:
+        return self.change(ports.insert().values(name=name, group_id=group_id))
+
+    def bind_port(self, port_id: UUID, host: str) -> Port:
+        return self.change(ports.update().where(ports.c.id == port_id).values(host=host))
+
+    def delete_port(self, port_id: UUID) -> None:
+        self.change(ports.delete().where(ports.c.id == port_id))
+
+    def list_ports(self) -> Iterator[Port]:
+        with self.engine.connect() as db:
+            yield from (Port(*row) for row in db.execute(ports.select().order_by(ports.c.name)))
+
+    def change(self, statement: sa.Insert | sa.Update | sa.Delete) -> Port:
+        with self.engine.begin() as db:
+            row = db.execute(statement.returning(ports)).first()
+        if row is None:
+            raise PortNotFound("there is no such port")
+        return Port(*row)
+
+
+@contextmanager
+def check_token(request: pyamqprpc.Request) -> Iterator[None]:
+    token = str(request.context.get("token")).encode(errors="replace")
+    if not hmac.compare_digest(token, os.environ["NETWORK_TOKEN"].encode()):
+        raise PermissionError("bad token")
+    yield
+
+
+if __name__ == "__main__":
+    engine = sa.create_engine(os.environ["DATABASE_URL"])
+    tables.create_all(engine)
+    sql.install(engine, *SOURCES)
+    with pyamqprpc.connect(exchange=EXCHANGE, server_middleware=[check_token]) as bus:
+        sql.publish(bus, engine, *SOURCES)
+        bus.serve("example-network", NetworkService(engine), raises=[PermissionError])
+        print("serving", flush=True)
+        bus.wait()
