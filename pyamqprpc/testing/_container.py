@@ -10,7 +10,7 @@ from typing import Any
 from ._node import TIMEOUT, BrokerError
 from ._ports import LOOPBACK
 
-IMAGE = "rabbitmq:4.1"
+IMAGE = "rabbitmq:4.3"
 
 
 def docker_answers() -> bool:
