@@ -20,8 +20,8 @@ class Pool:
     """
 
     def __init__(self, name: str, size: int) -> None:
+        self.size = size  # the most threads; the submitter may raise it
         self._name = name
-        self._size = size
         self._tasks: queue.SimpleQueue[tuple[Callable[..., None], tuple[Any, ...]] | None]
         self._tasks = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
@@ -29,14 +29,6 @@ class Pool:
         self._submitted = 0
         self._pid = os.getpid()  # green threads live on in a forked child, and must not work there
         self._inside = threading.local()  # a thread may run before it is in `_threads`
-
-    @property
-    def size(self) -> int:
-        return self._size
-
-    @size.setter
-    def size(self, size: int) -> None:
-        self._size = size
 
     @property
     def unfinished(self) -> int:
@@ -50,7 +42,7 @@ class Pool:
         self._submitted += 1
         self._tasks.put((task, args))
         count = len(self._threads)
-        if count < self._size and count < self.unfinished:
+        if count < self.size and count < self.unfinished:
             self._finished.append(0)
             thread = _threads.new(f"{self._name}-{count}", self._work, count)
             try:

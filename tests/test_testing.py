@@ -157,12 +157,12 @@ class TestBroker:
         else:
             assert admin.declare_queue("q", durable=False) == "q"
 
-    def test_rabbitmq_4_in_ci_behaves_like_its_successors(
-        self, amqp_broker, broker_major, refuses_transient_queues
+    def test_the_unpacked_rabbitmq_4_3_uses_khepri_and_refuses_transient_queues(
+        self, amqp_broker, refuses_transient_queues
     ):
-        if "pyamqprpc/rabbitmq4" not in os.environ.get("PYAMQPRPC_RABBITMQ_BIN", ""):
-            pytest.skip("only for the broker from .ci/install-rabbitmq4")
-        assert (broker_major, refuses_transient_queues) == (4, True)
+        if "pyamqprpc/rabbitmq-4.3" not in os.environ.get("PYAMQPRPC_RABBITMQ_BIN", ""):
+            pytest.skip("only for BROKER=rabbitmq-4.3")
+        assert amqp_broker.version >= (4, 3) and refuses_transient_queues
         assert amqp_broker.eval("rabbit_feature_flags:is_enabled(khepri_db)")
 
     def test_the_testing_module_runs_a_command_with_a_broker_and_passes_its_status_on(self, spawn):

@@ -119,14 +119,17 @@ class ConfirmedPublisher:
             return
         window_bytes, guard = self._io.timings.unconfirmed_bytes, self._guard
         while unsent and len(unconfirmed) < self._window and self._bytes < window_bytes:
-            if guard and (key := next(iter(unsent)).key) not in guard.known:
+            is_new = guard and next(iter(unsent)).key not in guard.known
+            if guard and is_new:
                 oldest = next(iter(unconfirmed.values()))[0] if unconfirmed else None
-                if (write_at := guard.write_at(key, oldest, now)) > now:
+                if (write_at := guard.write_at(oldest, now)) > now:
                     self._wakeup.set(write_at)
                     return
             message = unsent.popitem(last=False)[0]
             if not message.writing(now):
                 continue
+            if guard and is_new:
+                guard.written(message.key)
             body, deadline = message.body, message.deadline
             expiration = None if deadline is None else max(0, math.ceil((deadline - now) * 1000))
             connection.output.frames += frames.publish(

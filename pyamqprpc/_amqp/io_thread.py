@@ -331,7 +331,7 @@ class IOThread:
             )
         else:
             trouble = f"lost the connection to the broker at {address} ({reason})"
-        self._dialer.on_lost(address, trouble)
+        self._dialer.on_lost(address, f"the bus is reconnecting: {trouble}")
         with self._turn_lock:
             self.connection = None
             connection.dispose()

@@ -63,7 +63,7 @@ class KeyGuard:
         self._held_by: Message | None = None  # the oldest unconfirmed one, when a key last waited
         self._hold_until = math.inf
 
-    def write_at(self, key: bytes, oldest_unconfirmed: Message | None, now: float) -> float:
+    def write_at(self, oldest_unconfirmed: Message | None, now: float) -> float:
         """When a message with a key that is not ``known`` may be written."""
         if oldest_unconfirmed and (self._wary or len(self.known) < TRUSTED_AFTER):
             if oldest_unconfirmed is not self._held_by:  # a stuck confirm holds keys up only once
@@ -72,10 +72,12 @@ class KeyGuard:
                 return self._hold_until
         else:
             self._held_by = None
+        return now
+
+    def written(self, key: bytes) -> None:
         if len(self.known) >= MAX_KNOWN_KEYS:
             self.known = set(list(self.known)[:TRUSTED_AFTER])
         self.known.add(key)
-        return now
 
     def channel_closed(self, written: Sequence[Written], error: Refused) -> None:
         """The keys of the unconfirmed messages may not have been put to the test."""

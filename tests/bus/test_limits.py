@@ -1,6 +1,7 @@
 """A limit of the broker is named, is not taken for an outage, and fails only what does not fit."""
 
 import math
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -80,7 +81,7 @@ def test_a_users_limit_on_channels_is_learnt_when_the_broker_hangs_up(amqp_conne
     bus = amqp_connect(url)
     bus.serve("svc", Service())
     _, error = add_until_refused(bus, "serve")
-    assert "channels" in error and "user limit of (14)" in error
+    assert re.search(r"channels.* user limit of \(?14", error)
     assert amqp_connect().client("svc", idempotent=True).call("echo", value=1) == 1
     assert "one of its limits" in caplog.text and "lost the connection" not in caplog.text
 

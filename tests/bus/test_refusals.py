@@ -39,22 +39,25 @@ def test_a_message_before_a_refused_one_is_never_said_to_be_unsent(text, confirm
 
 def test_a_stuck_confirm_holds_new_keys_up_only_once():
     guard, stuck = KeyGuard(), Message(b"a", b"")
-    assert guard.write_at(b"a", None, now=0) == 0
-    assert guard.write_at(b"b", stuck, now=1) == 1 + LONGEST_HOLD
-    assert [guard.write_at(key, stuck, now=2) for key in (b"b", b"c")] == [2, 2]
+    assert guard.write_at(None, now=0) == 0
+    assert guard.write_at(stuck, now=1) == 1 + LONGEST_HOLD
+    assert [guard.write_at(stuck, now) for now in (2, 3)] == [2, 3]
 
 
 def test_many_allowed_keys_end_the_holding_and_a_refused_one_brings_it_back():
     guard, unconfirmed = KeyGuard(), Message(b"a", b"")
-    for n in range(TRUSTED_AFTER):
-        guard.write_at(b"%d" % n, None, now=0)
-    assert guard.write_at(b"b", unconfirmed, now=0) == 0
+    for key in (b"b", *(b"%d" % n for n in range(TRUSTED_AFTER))):
+        guard.written(key)
+    assert guard.write_at(unconfirmed, now=0) == 0
     guard.channel_closed(written("b"), Refused(403, NO_KEY))
-    assert b"b" not in guard.known and guard.write_at(b"b", unconfirmed, now=0) > 0
+    assert b"b" not in guard.known and guard.write_at(unconfirmed, now=0) > 0
 
 
-@pytest.mark.parametrize("forbidden", ["plain", "l'été", "é" * 100], ids=["plain", "odd", "long"])
-def test_a_forbidden_topic_fails_no_call_or_cast_beside_it(amqp_connect, admin, forbidden):
+@pytest.mark.parametrize("forbidden", ["plain", "l'été", "k" * 210], ids=["plain", "odd", "long"])
+def test_a_forbidden_topic_fails_no_call_or_cast_beside_it(
+    amqp_connect, admin, monkeypatch, forbidden
+):
+    monkeypatch.setattr(refusals, "LONGEST_HOLD", 30)  # confirms are slow on a busy machine
     amqp_connect().serve("allowed", service := Service())
     url = admin.add_user()
     admin.set_topic_permissions(url, "pyamqprpc", write="^allowed$")

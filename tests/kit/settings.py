@@ -4,20 +4,23 @@ from contextlib import ExitStack, contextmanager
 
 from pyamqprpc.testing._ports import LOOPBACK, reserve_port
 
+# RabbitMQ 4 copies this one setting when it boots.
+_RECACHE = "persistent_term:put(max_message_size, application:get_env(rabbit, max_message_size, 0))"
+
 
 @contextmanager
 def broker_setting(broker, name, value):
     """Give a setting an Erlang `value`, for the connections and channels opened in the block."""
     broker.eval(
         f"persistent_term:put({{before, {name}}}, application:get_env(rabbit, {name})),"
-        f"application:set_env(rabbit, {name}, {value})"
+        f"application:set_env(rabbit, {name}, {value}), {_RECACHE}"
     )
     try:
         yield
     finally:
         broker.eval(
             f"application:unset_env(rabbit, {name}), [application:set_env(rabbit, {name}, Value)"
-            f" || {{ok, Value}} <- [persistent_term:get({{before, {name}}})]], ok"
+            f" || {{ok, Value}} <- [persistent_term:get({{before, {name}}})]], {_RECACHE}"
         )
 
 

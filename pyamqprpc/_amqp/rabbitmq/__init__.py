@@ -31,12 +31,12 @@ def refuses_login(text: str) -> bool:
 
 def is_limit(text: str) -> bool:
     """Whether a limit on connections or queues was reached, which may pass."""
-    return bool(re.search(r"limit[^:]* \(\d+\) is reached", text))
+    return bool(re.search(r"limit[^:]* \(?\d+\)? is reached", text))
 
 
 def channel_limit(text: str) -> int | None:
     """The limit on the channels of a user or a node, if that closed the connection."""
-    match = re.search(r"number of channels opened .* limit of \((\d+)\)", text)
+    match = re.search(r"number of channels opened .* limit of \(?(\d+)", text)
     return int(match[1]) if match else None
 
 
