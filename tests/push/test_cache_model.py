@@ -280,6 +280,43 @@ class World(RuleBasedStateMachine):
                 self.is_right_when_it_has_no_reason_to_doubt()
             self.settle()
 
+    @rule(seed=st.integers(0, 2**32))
+    def race(self, seed):
+        """A few steps that each take effect at once, around a fetch whose answer is late."""
+        chance = random.Random(seed)
+        pick = chance.choice
+
+        def change():
+            self.commit("a", pick(KINDS), pick(LABELS), at_once=True)
+            self.deliver_all()
+
+        def toggle():
+            index = pick(range(len(self.targets)))
+            (self.unsubscribe if self.counts[self.targets[index]] else self.subscribe)(index)
+
+        def read_source():
+            self.bind()
+            self.bind()
+            self.fetch(2 if self.schedule.query is None else int(self.answer is None))
+
+        def answer():
+            if self.answer is not None:
+                self.fetch(1)
+
+        def audit_before_the_event():
+            self.commit("a", "update", pick(LABELS), at_once=False)
+            self.audit()
+
+        steps = [change, change, read_source, read_source, answer, answer, audit_before_the_event]
+        steps += [lambda: self.handle(fails=True), *[toggle, toggle] * bool(self.targets)]
+        for _ in range(10):
+            change()
+            for step in chance.choices(steps, k=chance.randint(4, 14)):
+                step()
+                self.never_goes_back()
+                self.is_right_when_it_has_no_reason_to_doubt()
+            self.settle()
+
     # What must hold
 
     @invariant()

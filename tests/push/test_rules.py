@@ -193,6 +193,18 @@ def test_a_resource_that_leaves_is_forgotten_although_it_keeps_changing():
     assert cache.take_dropped() == ["a"]
 
 
+def test_a_departure_that_the_audit_finds_stays_bound_until_its_event_can_explain_it():
+    cache = subscribed([Selector("host=1")])
+    fill(cache, {"a": Value(1, "1", ("host=1",))})
+    cache.audit()
+    moved = Value(2, "2", ("host=2",))
+    fill(cache, {"a": moved}, 10, until=10.5)
+    assert cache.repaired == {"a"}
+    assert cache.needs_binding("a")
+    cache.event("a", moved, moved.labels, 10.5)
+    assert not cache.repaired
+
+
 def test_a_labels_first_listing_refreshes_labels_that_an_old_publisher_left_unknown():
     cache = subscribed("a")
     fill(cache, {"a": Value(1, "1", ("host=1",))})
