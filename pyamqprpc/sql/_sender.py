@@ -20,7 +20,7 @@ class Sender:
     """Reads a batch, publishes it, waits until the broker has confirmed it, and folds it.
 
     Until the fold the notes stay in the database, so it may die at any point, and any number of
-    relays may do the same at once: at worst an event is sent twice. It holds no connection while
+    relays may do the same at once: at worst an event is sent again. It holds no connection while
     it waits for the broker.
 
     ``thread`` runs all of this; any thread may set ``wake``.

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.sql.roles import ColumnsClauseRole
 
 from pyamqprpc import _checks
 from pyamqprpc._errors import ConfigError
 from pyamqprpc._push.events import MAX_TYPE_BYTES
 
 Column = sa.Column[Any]
+GivenColumn = sa.SQLColumnExpression[Any]  # an ORM attribute or a Core column
 Load = Callable[[sa.Connection, list[Any]], Mapping[Any, Any]]
 
 
@@ -33,11 +33,11 @@ class Source:
     def __init__(
         self,
         type: str,
-        id: ColumnsClauseRole,
+        id: GivenColumn,
         *,
-        labels: Iterable[ColumnsClauseRole] = (),
-        parts: Iterable[ColumnsClauseRole] = (),
-        columns: Iterable[ColumnsClauseRole] | None = None,
+        labels: Iterable[GivenColumn] = (),
+        parts: Iterable[GivenColumn] = (),
+        columns: Iterable[GivenColumn] | None = None,
         load: Load | None = None,
     ) -> None:
         self.type = _checks.name("type", type, MAX_TYPE_BYTES)

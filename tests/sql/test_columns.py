@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import enum
+import typing
 
 import pytest
 import sqlalchemy as sa
@@ -184,6 +185,11 @@ def test_a_reflected_domain_is_an_id(db):
     store = installed(db, sa.Table("things", sa.MetaData(), autoload_with=db.engine))
     db.commit(f"INSERT INTO things VALUES ('{A}', '192.0.2.1')")
     assert relayed_data(store) == {str(A): {"id": str(A), "at": "192.0.2.1"}}
+
+
+def test_the_annotation_of_a_column_admits_orm_attributes_and_core_columns():
+    annotated = typing.get_origin(typing.get_type_hints(sql.Source.__init__)["id"])
+    assert isinstance(Port.id, annotated) and isinstance(Port.__table__.c.id, annotated)
 
 
 pairs = sa.Table(
