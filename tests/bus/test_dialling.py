@@ -133,8 +133,8 @@ def test_only_a_broker_that_cannot_be_reached_is_called_unreachable(amqp_connect
     io = amqp_connect(lambda: url[0])._lifecycle.caller().io
     assert io.why_unsent("", "a limit") == "a limit"
     assert "unreachable" not in io.why_unsent()
+    url[0] = amqp_link.url.replace(":guest@", ":wrong@")
     with amqp_link.outage():
         wait_until(lambda: "is unreachable" in io.why_unsent("a limit"))
-        url[0] = amqp_link.url.replace(":guest@", ":wrong@")
     wait_until(lambda: "refuses our credentials" in io.why_unsent())
     assert wait_until(lambda: io.login_refused) and io.failed_dials >= 2

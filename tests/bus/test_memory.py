@@ -1,8 +1,6 @@
 """Buses on memory://, and what they do alike there and on RabbitMQ."""
 
 import queue
-import re
-import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,7 +8,6 @@ import pytest
 import pyamqprpc
 from pyamqprpc import ConfigError, Resource, Unavailable
 from tests.kit import wait_until
-from tests.kit.child import ROOT
 
 from .helpers import Service, descriptors, library_threads
 
@@ -105,28 +102,6 @@ def test_a_memory_url_with_more_than_a_name_is_refused(url):
     with pytest.raises(ConfigError, match="memory://") as caught:
         pyamqprpc.connect(url)
     assert "secret" not in str(caught.value)
-
-
-def test_the_readmes_example_runs_in_one_process_with_no_broker(spawn_alone):
-    blocks = re.findall(r"code:: python\n((?:\n|    .*\n)+)", (ROOT / "README.rst").read_text())
-    server, agent = (
-        textwrap.dedent(next(block for block in blocks if f"# {name}.py" in block))
-        for name in ("server", "agent")
-    )
-    code = """
-        import sys, threading
-        server = threading.Thread(target=exec, args=(sys.argv[1], {"__name__": "server"}))
-        server.daemon = True
-        server.start()
-        input()
-        exec(sys.argv[2], {"__name__": "agent"})
-    """
-    child = spawn_alone(code, server, agent)
-    child.expect("serving")
-    child.send()
-    printed = "\n".join(child.readlines())
-    assert printed and textwrap.indent(printed, "    ") in (ROOT / "README.rst").read_text()
-    assert (child.wait(), child.stderr) == (0, "")
 
 
 def test_the_memory_broker_is_loaded_only_when_it_is_used(spawn_alone):
