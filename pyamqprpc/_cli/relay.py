@@ -1,7 +1,6 @@
 """The command ``relay``. SQLAlchemy is imported only when it runs."""
 
 import argparse
-import importlib.util
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -36,9 +35,10 @@ def add_commands(command: AddCommand) -> None:
 
 
 def _relay(args: argparse.Namespace) -> None:
-    if not importlib.util.find_spec("sqlalchemy"):
-        raise ConfigError("the relay needs SQLAlchemy: pip install 'pyamqprpc[sql]'")
-    from sqlalchemy import exc
+    try:
+        from sqlalchemy import exc
+    except ImportError:
+        raise ConfigError("the relay needs SQLAlchemy: pip install 'pyamqprpc[sql]'") from None
 
     from pyamqprpc import sql
     from pyamqprpc.sql._trouble import describe

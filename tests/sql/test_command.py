@@ -1,6 +1,7 @@
 """The command ``pyamqprpc relay``."""
 
 import json
+import sys
 from contextlib import ExitStack
 
 import pytest
@@ -73,3 +74,9 @@ def test_a_database_that_cannot_be_used_is_one_line_without_its_password(
 def test_a_name_that_is_no_source_is_refused(capfd):
     assert main(["relay", "tests.sql.models:A", "--database", "sqlite://"]) == 2
     assert "tests.sql.models:A must be a sql.Source or a list of them" in capfd.readouterr().err
+
+
+def test_without_sqlalchemy_it_names_the_extra(capfd, monkeypatch):
+    monkeypatch.setitem(sys.modules, "sqlalchemy", None)
+    assert main(["relay", SOURCES, "--database", "sqlite://"]) == 2
+    assert "pip install 'pyamqprpc[sql]'" in capfd.readouterr().err
