@@ -130,6 +130,8 @@ def test_a_closed_publisher_refuses_events_and_leaves_no_channel(scene, admin):
 
 
 def test_an_idle_publisher_renews_its_will_within_a_low_consumer_timeout(scene, amqp_broker):
+    if amqp_broker.version >= (4, 3):
+        pytest.skip("classic queues have no consumer timeout")
     with (
         broker_setting(amqp_broker, "consumer_timeout", 1500),
         broker_setting(amqp_broker, "channel_tick_interval", 100),

@@ -1,6 +1,7 @@
 """The changes that ``on_change`` has yet to hear of. No I/O, threads or clock."""
 
 import heapq
+import itertools
 import math
 from collections import OrderedDict
 from collections.abc import Callable
@@ -36,7 +37,6 @@ class Changes:
         self._retries: list[tuple[float, str]] = []  # a heap; items whose time differs are obsolete
         self._taken: Pending | None = None
         self._taken_is_forgotten = False
-        self._unhandled: OrderedDict[int, None] = OrderedDict()  # the numbers of all those, rising
 
     def __len__(self) -> int:
         return len(self._ready) + len(self._failed)
@@ -47,15 +47,15 @@ class Changes:
 
     def all_handled(self, count: int) -> bool:
         """Whether each of the first ``count`` changes has been handled, skipped or forgotten."""
-        return next(iter(self._unhandled), math.inf) > count
+        taken = [self._taken] if self._taken else []
+        unhandled = itertools.chain(taken, self._failed.values(), self._ready.values())
+        return all(pending.number > count for pending in unhandled)
 
     def note(self, id: str, old: Value | None, new: Value | None) -> None:
         """A new state is reported without waiting for a retry, since it may mend the failure."""
         self.count += 1
         pending = self._ready.get(id) or self._failed.pop(id, None)
-        if pending is None:
-            pending = Pending(id, self.count, old, new)
-            self._unhandled[self.count] = None
+        pending = pending or Pending(id, self.count, old, new)
         pending.new = new
         self._ready[id] = pending
 
@@ -65,7 +65,7 @@ class Changes:
             if pending := table.get(id):
                 pending.new = None
                 if not (pending.old and selects(pending.old.labels)):
-                    del self._unhandled[table.pop(id).number]
+                    del table[id]
         if (taken := self._taken) and taken.id == id:
             self._taken = Pending(id, taken.number, taken.old, None, taken.failures)
             self._taken_is_forgotten = not (taken.old and selects(taken.old.labels))
@@ -80,12 +80,9 @@ class Changes:
             if not same(pending.old, pending.new):
                 self._taken, self._taken_is_forgotten = pending, False
                 return pending
-            del self._unhandled[pending.number]
         return None
 
     def handled(self) -> None:
-        assert self._taken
-        del self._unhandled[self._taken.number]
         self._taken = None
 
     def failed(self, now: float) -> None:
@@ -97,7 +94,6 @@ class Changes:
         assert pending
         pending.failures += 1
         if newer := self._ready.get(pending.id):
-            del self._unhandled[newer.number]
             pending.new = newer.new
             self._ready[pending.id] = pending
             return
