@@ -16,7 +16,7 @@ endif
 .PHONY: demo test test-slow test-openstack lint docs soak bench dashboard broker prometheus postgres
 
 demo: $(VENV)/demo/ready $(if $(PYAMQPRPC_URL),,broker)
-	@$(WITH_BROKER) $(VENV)/demo/bin/python examples/demo.py $(ARGS)
+	@$(WITH_BROKER) $(VENV)/demo/bin/python examples/control_plane/demo.py $(ARGS)
 
 test: $(VENV)/test/ready broker prometheus postgres
 	$(VENV)/test/bin/python -m pytest -n $(WORKERS) --dist loadgroup -m "not slow" $(ARGS)
@@ -31,7 +31,7 @@ lint: $(VENV)/lint/ready
 	$(VENV)/lint/bin/ruff check .
 	$(VENV)/lint/bin/ruff format --check .
 	$(VENV)/lint/bin/mypy --strict
-	$(VENV)/lint/bin/mypy --strict tests/typed/uses.py
+	$(VENV)/lint/bin/mypy --strict examples/control_plane tests/typed/uses.py
 	$(VENV)/lint/bin/pyright --pythonpath $(VENV)/lint/bin/python tests/typed/uses.py
 
 docs: $(VENV)/docs/ready
@@ -66,11 +66,10 @@ postgres:
 	@ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || command -v initdb >/dev/null \
 		|| .ci/install postgresql
 
-# An environment is named after the extra that it holds; "demo" holds the library alone.
+# An environment is named after the extra that it holds.
 $(VENV)/%/ready: pyproject.toml
 	@echo "Setting up $(@D)"
 	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || .ci/install python3-venv
 	@$(PYTHON) -m venv $(@D)
-	@$(@D)/bin/python -m pip install -q --disable-pip-version-check \
-		-e '.$(if $(filter demo,$*),,[$*])' $(PINS)
+	@$(@D)/bin/python -m pip install -q --disable-pip-version-check -e '.[$*]' $(PINS)
 	@touch $@

@@ -93,9 +93,10 @@ def main(cleanup, port, interval):
         bus = pyamqprpc.connect(url, exchange="dashboard", registry=registry, connect_timeout=10)
         return cleanup.enter_context(bus)
 
+    database = f"sqlite:///{cleanup.enter_context(tempfile.TemporaryDirectory())}/hosts.db"
     server = connect("server", url)
     link = cleanup.enter_context(Proxy(url))
-    workload = Workload(server, connect("agent", link.url), link)
+    workload = Workload(server, connect("agent", link.url), link, database)
     prometheus = Prometheus(cleanup, port or reserve_port(cleanup), interval, targets)
     print("Waiting for Prometheus's first scrape...", flush=True)
     while not prometheus.has_scraped():

@@ -5,11 +5,14 @@ import itertools
 import random
 import time
 
+import sqlalchemy as sa
+
 import pyamqprpc
-from pyamqprpc import Resource, rpc
+from pyamqprpc import Resource, rpc, sql
 
 TOPIC = "dashboard-ports"
 TYPE = "groups"
+HOSTS = sa.Table("hosts", sa.MetaData(), sa.Column("id", sa.Integer, primary_key=True))
 TICK = 0.05
 CUT_EVERY = 240  # seconds; too seldom for the alert on reconnects
 
@@ -33,8 +36,13 @@ class Ports:
 class Workload:
     """One thread calls `run`. `link` is the proxy through which `agent` is connected."""
 
-    def __init__(self, server, agent, link):
+    def __init__(self, server, agent, link, database):
         self._link = link
+        self._engine = sa.create_engine(database)
+        HOSTS.create(self._engine)
+        source = sql.Source("hosts", HOSTS.c.id)
+        sql.install(self._engine, source)
+        sql.publish(server, self._engine, source)
         self._rows = {str(n): Resource(n, 1, {}) for n in range(50)}
         self._publisher = server.publisher(TYPE, fetch=lambda ids: map(self._rows.get, ids))
         server.serve(TOPIC, Ports(), workers=8)
@@ -54,6 +62,8 @@ class Workload:
                 self._client.submit("bind_port", seconds=random.uniform(0.01, 0.2))
                 self._change()
             if tick % 30 == 0:
+                with self._engine.begin() as db:
+                    db.execute(HOSTS.insert())
                 self._client.options(timeout=0.2).submit("bind_port", seconds=1)
                 with contextlib.suppress(pyamqprpc.Error):
                     self._client.cast("bind_port", seconds=0)

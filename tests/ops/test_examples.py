@@ -12,6 +12,7 @@ from urllib.error import HTTPError
 from urllib.request import Request
 
 import pytest
+import sqlalchemy as sa
 
 from tests.kit import metric, wait_until
 from tests.kit.child import ROOT
@@ -20,38 +21,47 @@ from tests.kit.postgres import Postgres
 from .scrape import Scrape, fetch
 
 EXAMPLES = ROOT / "examples"
+DEMO = EXAMPLES / "control_plane/demo.py"
 
 
-def test_the_demo_narrates_a_push_and_a_resync_in_a_screenful(spawn, admin):
-    demo = spawn(EXAMPLES / "demo.py")
-    lines = [line.strip() for line in demo.readlines(90)]
+def check_demo(demo):
+    lines = [line.strip() for line in demo.readlines(120)]
     assert (demo.wait(), demo.stderr) == (0, "")
     assert len(lines) <= 30
-    assert {
-        "host-2: web allows tcp/80, tcp/443",
-        "events received: host-1 1, host-2 1, host-3 0",
-        "host-1: ssh was deleted",
-        "host-3: db allows tcp/6432",
-        "host-1: web: equal",
-        "host-2: db, web: equal",
-        "host-3: db, dns: equal",
-    } <= set(lines)
-    assert lines[-3].startswith("get_port: 600 calls, half within")
-    assert lines[-1].startswith("resyncs: 3 for reconnect")
+    assert "a stream lists ['blog', 'orders', 'shop']" in lines
+    assert "host-2: db allows [6432]; orders in db; shop in web; web allows [80, 443]" in lines
+    assert lines[-2:] == [
+        "host-1: blog in web; web allows [80, 443]",
+        "host-2: shop in web; web allows [80, 443]",
+    ]
+
+
+def test_the_demo_keeps_agents_right_through_a_move_a_cut_and_a_restart(spawn, admin):
+    check_demo(spawn(DEMO))
     wait_until(lambda: not admin.connections())
 
 
-def test_the_demo_fails_if_a_cache_differs_from_the_database(spawn, tmp_path):
-    server = shutil.copytree(EXAMPLES, tmp_path / "examples") / "server.py"
-    server.write_text(server.read_text().replace("json.loads(rules)", "json.loads(rules)[:1]"))
-    demo = spawn(server.with_name("demo.py"))
-    assert "DIFFERENT" in demo.expect("host-1: web:", 90)
-    assert demo.wait() == 1
+@pytest.mark.slow
+def test_the_demo_runs_on_postgresql_and_leaves_no_table(spawn):
+    with Postgres() as postgres:
+        url = postgres.url()
+        check_demo(spawn(DEMO, url))
+        engine = sa.create_engine(url, poolclass=sa.NullPool)
+        assert sa.inspect(engine).get_table_names() == []
+
+
+@pytest.mark.slow
+def test_the_demo_fails_if_an_agent_differs_from_the_database(spawn, tmp_path):
+    agent = shutil.copytree(DEMO.parent, tmp_path / "copy") / "agent.py"
+    agent.write_text(agent.read_text().replace("{open_ports}", "{open_ports[:1]}"))
+    demo = spawn(agent.with_name("demo.py"))
+    assert demo.readlines(120)[-1].startswith("4. ")
+    assert (demo.wait(), demo.stderr) == (1, "The agents did not get what they should.\n")
 
 
 def test_ctrl_c_ends_the_demo_and_all_that_it_started(spawn, admin):
-    demo = spawn(EXAMPLES / "demo.py")
-    demo.expect("2. ")
+    demo = spawn(DEMO)
+    demo.expect("3. ", 90)
     demo.signal(signal.SIGINT)
     assert (demo.wait(), demo.stderr) == (130, "")
     wait_until(lambda: not admin.connections())

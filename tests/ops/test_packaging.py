@@ -23,12 +23,16 @@ def run(*command, cwd, env=ENV):
     return done.stdout
 
 
-def readme_block(language, start=""):
+def readme_block(language):
     text = (ROOT / "README.rst").read_text()
-    text = text[text.index("# server.py") - 40 :]
-    blocks = re.findall(rf"^\.\. code:: {language}\n\n((?:    .*\n|\n)+)", text, re.MULTILINE)
-    blocks = (textwrap.dedent(block).strip() + "\n" for block in blocks)
-    return next(block for block in blocks if block.startswith(start))
+    block = re.search(rf"^\.\. code:: {language}\n\n((?:    .*\n|\n)+)", text, re.MULTILINE)[1]
+    return textwrap.dedent(block).strip() + "\n"
+
+
+def test_the_readmes_example_runs_with_no_broker(spawn_alone):
+    child = spawn_alone(readme_block("python"))
+    assert child.readlines() == readme_block("text").splitlines()
+    assert (child.wait(), child.stderr) == (0, "")
 
 
 @pytest.fixture
@@ -67,20 +71,11 @@ def test_an_installed_copy_runs_the_readmes_example(package, source, tmp_path, a
     assert list(home.glob("lib/*/site-packages/pyamqprpc/py.typed"))
     assert list(home.glob(f"lib/*/site-packages/pyamqprpc-{pyamqprpc.__version__}.dist-info"))
 
-    for name in ("server.py", "agent.py"):
-        (home / name).write_text(readme_block("python", f"# {name}"))
-    env = {**ENV, "PYAMQPRPC_URL": amqp_url}
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen([python, "server.py"], cwd=home, env=env, **pipes) as server:
-        try:
-            assert server.stdout.readline() == "serving\n"
-            assert run(python, "agent.py", cwd=home, env=env) == readme_block("text")
-            call = ["call", "firewall", "open_port", "group=web", "port=22"]
-            assert run(script, *call, cwd=home, env=env) == "3\n"
-            server.terminate()
-            assert (server.wait(60), server.stdout.read()) == (0, "")
-        finally:
-            server.kill()
+    for url in ("memory://", amqp_url):
+        (home / "example.py").write_text(readme_block("python").replace("memory://", url))
+        assert run(python, "example.py", cwd=home) == readme_block("text")
+    assert run(script, "--version", cwd=home) == f"{pyamqprpc.__version__}\n"
+    assert run(script, "parked", "list", "network", "--url", amqp_url, cwd=home) == ""
 
 
 def test_the_manual_builds_without_warnings(tmp_path):
