@@ -46,6 +46,7 @@ class _Request(Outgoing):
     patience: Callable[[], float | None]  # how long it may go without a connection
     times_out_at = math.inf
     failure: object = None  # as the server sent it
+    _reached_broker_at = math.inf
     _offline: tuple[float, int] | None = None  # since when, and how many dials had failed by then
 
     def fill(
@@ -60,7 +61,7 @@ class _Request(Outgoing):
 
     def on_confirmed(self) -> None:
         self.idempotent = False  # it is never sent again
-        self._start_timeout()
+        self._time_out_after(self.timeout)
 
     def on_returned(self) -> bool:
         """A call waits for its server to start. An immediate timeout would make callers spin."""
@@ -70,7 +71,7 @@ class _Request(Outgoing):
         elif self.is_cast or self.mandatory:
             pending.end(self, "unroutable", _NoQueue(f"{self.where}: no queue takes it"))
         else:
-            self._start_timeout()
+            self._time_out_after(min(self.timeout, self.monitor))  # no sign of life can come
             now = monotonic()
             pause = max(self.caller.io.timings.resend_after, (now - self.began) / 8)
             pending.send_later(self, now + min(pause, MAX_RESEND_PAUSE))
@@ -87,8 +88,8 @@ class _Request(Outgoing):
         """End it if it is overdue. ``failed_dials`` is the count at its sender's last look."""
         io, pending, now = self.caller.io, self.caller.pending, monotonic()
         if now >= self.times_out_at:
-            if self.unroutable:
-                text = f"{self.where}: no queue took it within {self.timeout:g} s"
+            if self.state is not State.CONFIRMED:
+                text = f"{self.where}: no queue took it in time"
                 pending.end(self, "unroutable", SendTimeout(f"{text}; is its server running?"))
             else:
                 text = f"{self.where}: no reply within {self.timeout:g} s; it may still run"
@@ -101,9 +102,9 @@ class _Request(Outgoing):
             if patience is not None and now >= since + patience and io.failed_dials > failed_dials:
                 pending.end(self, "not_sent", Unavailable(f"{self.where}: {io.why_unsent()}"))
 
-    def _start_timeout(self) -> None:
-        if self.times_out_at == math.inf:
-            self.times_out_at = monotonic() + self.timeout
+    def _time_out_after(self, seconds: float) -> None:
+        self._reached_broker_at = min(self._reached_broker_at, monotonic())
+        self.times_out_at = self._reached_broker_at + seconds
 
 
 class Sender:

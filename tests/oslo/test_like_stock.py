@@ -169,6 +169,7 @@ def test_with_no_queue_a_cast_vanishes_and_a_call_times_out_unless_at_least_once
             strict.call({}, "who")
         return [
             timeout,
+            outcome(client.prepare(timeout=3600, call_monitor_timeout=0.1).call, {}, "who")[0],
             (raised.value.exchange, raised.value.routing_key),
             outcome(client.cast, {}, "who"),
             outcome(strict.cast, {}, "who")[0],
