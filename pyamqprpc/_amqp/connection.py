@@ -7,7 +7,7 @@ from pyamqprpc import _logs
 from pyamqprpc._clock import monotonic
 from pyamqprpc._url import Address
 
-from . import frames
+from . import frames, rabbitmq
 from .channel import Channel, Output
 from .entities import AT_LIMIT, LINK_LOST, NOT_FOUND, PRECONDITION_FAILED, Exchange, Queue, Refused
 from .limits import Limits
@@ -49,6 +49,7 @@ class Connection:
         self.blocked = ""  # the broker's reason, under a memory or disk alarm
         self.heard_at = monotonic()  # when the broker last sent more than a heartbeat
         self.body_frame_bytes = transport.frame_max - 8
+        self.needs_persistent_requests = rabbitmq.needs_persistent_requests(transport.product)
         self._limits = limits
         self._timings = timings
         self._channels: dict[int, Channel] = {}

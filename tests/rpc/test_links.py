@@ -5,6 +5,7 @@ import time
 import pytest
 
 from pyamqprpc import ConnectionLost, ServerLost
+from pyamqprpc.testing import Proxy
 from tests.kit import metric, wait_until
 
 from .kit import WAIT, confirmed, queue, results, states
@@ -193,6 +194,32 @@ def test_a_broker_restart_keeps_casts_and_ends_calls_promptly(
     own_broker.start()
     wait_until(lambda: "cast" in desk.started)
     amqp_link.restore()
-    assert [type(future.exception(WAIT)) for future in (queued, other)] == [ConnectionLost] * 2
+    errors = {type(future.exception(WAIT)) for future in (queued, other)}
     assert results([running, repeatable, meanwhile]) == ["running", "desk", "desk"]
-    desk.wait_for("running", "repeatable", "cast", "meanwhile")
+    if own_broker.version >= (4, 3):
+        assert errors == {ConnectionLost}
+        desk.wait_for("running", "repeatable", "cast", "meanwhile")
+    else:  # calls are persistent there, so they may still be run and answered
+        assert errors <= {ConnectionLost, ServerLost, type(None)}
+        assert all(desk.started.count(tag) <= 1 for tag in ("running", "queued", "other"))
+
+
+def test_a_call_runs_once_in_a_queue_whose_waiting_calls_met_a_restart(
+    own_broker, serve, client, amqp_bus, admin
+):
+    """Before 4.3, a gap that a restart leaves in a queue stops it from flagging redeliveries."""
+    serve().bus.close()
+    client.submit("note", tag="waiting")
+    confirmed(amqp_bus)
+    own_broker.restart()
+    with Proxy(admin.url) as link:
+        first = serve("first", link.url)
+        held = client.submit("hold", tag="held")
+        wait_until(lambda: "held" in first.started)
+        second = serve("second")
+        second.gate.set()
+        with link.outage():
+            assert type(held.exception(WAIT)) is ServerLost
+        first.gate.set()
+        first.bus.close()
+    assert "held" not in second.started

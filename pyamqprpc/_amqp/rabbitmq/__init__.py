@@ -17,8 +17,22 @@ MORE_KEYS = "CC"  # the header that gives a message further routing keys
 
 def is_supported(product: str) -> bool:
     """Whether the library is meant for a broker of this name and version."""
+    return _version(product) >= (3, 10)
+
+
+def needs_persistent_requests(product: str) -> bool:
+    """Whether a transient message can keep its queue from ever flagging a redelivery again.
+
+    A durable classic queue flags what lies below a counter, which only steps from one message to
+    the next. If a clean restart drops a transient message that was waiting, the counter stays at
+    that gap for good. RabbitMQ 3.10 and 4.0 have this fault, and 4.3 does not.
+    """
+    return (3, 10) <= _version(product) < (4, 3)
+
+
+def _version(product: str) -> tuple[int, ...]:
     match = re.match(r"RabbitMQ (\d+)\.(\d+)", product)
-    return match is not None and (int(match[1]), int(match[2])) >= (3, 10)
+    return tuple(map(int, match.groups())) if match else ()
 
 
 # Error texts. The reply codes alone do not tell these cases apart.

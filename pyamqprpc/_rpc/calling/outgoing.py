@@ -79,8 +79,6 @@ class Outgoing(Call):
             left = self.deadline - now
             head += (*reply_address, now * 1000 + 1, left * 1000 + 1)  # `%d` rounds down
             self.sent_at, copy.deadline = now, now + left * wire.EXPIRES_AT
-        # A fanout goes to private queues, which need not outlast the broker.
-        copy.persistent = self.is_cast and not self.target.fanout
         copy.body = wire.request(self.tail, wire.is_enveloped(self.tail), *head)
 
     def on_confirmed(self) -> None:

@@ -154,7 +154,7 @@ class _Copy(Message):
     __slots__ = ("job",)
 
     def __init__(self, job: Job, queue: str, body: bytes) -> None:
-        super().__init__(queue.encode(), body, mandatory=True, persistent=job.is_cast)
+        super().__init__(queue.encode(), body, mandatory=True, persistent=True)
         self.job = job
 
     def writing(self, now: float) -> bool:
