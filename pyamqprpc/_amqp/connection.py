@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from pyamqprpc import _logs
 from pyamqprpc._clock import monotonic
+from pyamqprpc._timings import Timings
 from pyamqprpc._url import Address
 
 from . import frames, rabbitmq
@@ -12,7 +13,6 @@ from .channel import Channel, Output
 from .entities import AT_LIMIT, LINK_LOST, NOT_FOUND, PRECONDITION_FAILED, Exchange, Queue, Refused
 from .limits import Limits
 from .tasks import Clock, Task
-from .timings import ConnectionTimings
 from .transport import Transport
 
 _log = _logs.get(__name__)
@@ -39,7 +39,7 @@ class Connection:
         address: Address,
         clock: Clock,
         limits: Limits,
-        timings: ConnectionTimings,
+        timings: Timings,
     ) -> None:
         self.transport = transport
         self.address = address

@@ -19,8 +19,8 @@ from pyamqprpc._errors import ConfigError, EncodeError
 from pyamqprpc._lifecycle import Lifecycle
 from pyamqprpc._rpc import failures, wire
 from pyamqprpc._rpc.serving.consumer import QueueConsumer
+from pyamqprpc._rpc.serving.held import Source
 from pyamqprpc._rpc.serving.meter import UNKNOWN, ServerMeter
-from pyamqprpc._rpc.serving.policy import Source
 from pyamqprpc._rpc.serving.queues import ServerQueues
 
 from ._encoding import encode

@@ -199,9 +199,4 @@ def _send_and_wait(caller: Caller, request: _Request) -> Any:
         waiter.abandoned = True
         caller.cancel(request.id)
         raise
-    if waiter.error is None:
-        return waiter.value
-    try:
-        raise waiter.error
-    finally:
-        waiter.error = None  # break the cycle through the error's traceback and this frame
+    return waiter.take()

@@ -9,7 +9,8 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from pyamqprpc import InvalidArguments, NoSuchMethod, NotExecuted, ServerLost
 from pyamqprpc._rpc.serving import policy
-from pyamqprpc._rpc.serving.policy import HeldRequest, ServerPolicy, Source
+from pyamqprpc._rpc.serving.held import HeldRequest, Source, final_refusal
+from pyamqprpc._rpc.serving.policy import ServerPolicy
 from pyamqprpc._timings import Timings
 
 WORKERS = 2
@@ -81,7 +82,7 @@ class World(RuleBasedStateMachine):
 
     def refuse(self, request, error):
         assert not request.is_cast and request.id not in self.started
-        told = policy.final_refusal(request, error, acked=True)
+        told = final_refusal(request, error, acked=True)
         assert isinstance(told, NotExecuted) == (not request.redelivered and not request.attempts)
         self.end(request, "refused")
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pyamqprpc._push.labels import ANY_LABEL, EVERYTHING, Labels, Selector, Target
 from pyamqprpc._push.resource import Value, same
-from pyamqprpc._push.timings import WatchTimings
+from pyamqprpc._timings import Timings
 
 from .contradictions import Contradictions, Update
 from .schedule import FetchSchedule, Query
@@ -35,7 +35,7 @@ class Cache:
     The watch's lock guards it.
     """
 
-    def __init__(self, timings: WatchTimings, on_change: OnChange) -> None:
+    def __init__(self, timings: Timings, on_change: OnChange) -> None:
         self.store = Store(on_change)
         self.schedule = FetchSchedule(timings)
         self.contradictions = Contradictions(2 * timings.second_fetch_after)

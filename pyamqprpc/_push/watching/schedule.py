@@ -9,7 +9,7 @@ from operator import itemgetter
 
 from pyamqprpc._backoff import backoff
 from pyamqprpc._push.labels import Selector, Target
-from pyamqprpc._push.timings import WatchTimings
+from pyamqprpc._timings import Timings
 
 CHUNK = 500  # the most targets that are bound, or fetched, in one go
 DOUBT_GRACE = 1.0  # how long a fetch that an event asked for may take before we are out of sync
@@ -45,7 +45,7 @@ class FetchSchedule:
     To fetch a selector is to list its ids. The watch's lock guards all of this.
     """
 
-    def __init__(self, timings: WatchTimings) -> None:
+    def __init__(self, timings: Timings) -> None:
         self.query: Query | None = None  # the one under way
         self.unverified: set[Target] = set()  # what is left of the current resync or audit
         self._timings = timings

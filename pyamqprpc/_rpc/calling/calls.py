@@ -19,7 +19,7 @@ from pyamqprpc._errors import (
     Unavailable,
 )
 from pyamqprpc._rpc import failures
-from pyamqprpc._rpc.timings import CallTimings
+from pyamqprpc._timings import Timings
 
 _FAILURE_OUTCOMES: dict[type[Error], str] = {
     ServerLost: "connection_lost",
@@ -86,7 +86,7 @@ class PendingCalls(Generic[C]):
     the call is idempotent. ``NotExecuted`` is given only if no copy can have started.
     """
 
-    def __init__(self, effects: Effects[C], timings: CallTimings) -> None:
+    def __init__(self, effects: Effects[C], timings: Timings) -> None:
         self.calls: dict[str, C] = {}
         self.due = math.inf  # call ``tick`` no later than this
         self._effects = effects

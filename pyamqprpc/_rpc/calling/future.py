@@ -80,5 +80,14 @@ class Waiter:
         self.value, self.error = result, error
         return False
 
+    def take(self) -> Any:
+        """Return the result or raise the error, once ``done_lock`` has been released."""
+        if self.error is None:
+            return self.value
+        try:
+            raise self.error
+        finally:
+            self.error = None  # break the cycle through the error's traceback and this frame
+
     def run_callbacks(self) -> None:
         pass

@@ -3,7 +3,7 @@
 import threading
 
 from pyamqprpc._clock import monotonic
-from pyamqprpc._rpc.timings import CallTimings
+from pyamqprpc._timings import Timings
 
 MAX_IDLE_ADDRESSES = 1024
 
@@ -18,7 +18,7 @@ class Room:
     only to wake a waiter. That works because each count only grows and has one writer.
     """
 
-    def __init__(self, timings: CallTimings) -> None:
+    def __init__(self, timings: Timings) -> None:
         self.lock = threading.RLock()
         self.closed = False
         self._timings = timings

@@ -8,9 +8,9 @@ from pyamqprpc._amqp.tasks import Timer
 from pyamqprpc._rpc import wire
 
 from .consumer import QueueConsumer
+from .held import HeldRequest, Source
 from .method import Method
 from .overload import CallerClocks
-from .policy import HeldRequest, Source
 from .stream_sender import StreamSender
 
 ATTEMPTS = "x-pyamqprpc-attempts"  # the header that counts the servers lost while holding it

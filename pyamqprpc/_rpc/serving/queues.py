@@ -10,7 +10,7 @@ from pyamqprpc._amqp.io_thread import IOThread
 from pyamqprpc._rpc import topology
 
 from .consumer import FanoutConsumer, QueueConsumer
-from .policy import Source
+from .held import Source
 
 
 class ServerQueues:

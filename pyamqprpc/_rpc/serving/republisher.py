@@ -16,8 +16,8 @@ from pyamqprpc._clock import monotonic
 from pyamqprpc._rpc import topology, wire
 from pyamqprpc._rpc.parking import Record
 
+from .held import Source, drops_if_parking_is_forbidden
 from .job import ATTEMPTS, RETURNS, Job
-from .policy import Source, drops_if_parking_is_forbidden
 
 _log = _logs.get(__name__)
 

@@ -9,8 +9,8 @@ from pyamqprpc._amqp.tasks import Timer
 from pyamqprpc._errors import EncodeError, Error
 from pyamqprpc._rpc import failures
 
+from .held import final_refusal
 from .job import Job
-from .policy import final_refusal
 from .runner import failure_replies
 
 _log = _logs.get(__name__)

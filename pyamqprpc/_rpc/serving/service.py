@@ -17,10 +17,11 @@ from . import runner
 from .consumer import QueueConsumer
 from .control_queue import ControlQueue, Listener
 from .dispatch import Dispatcher
+from .held import Source
 from .job import Job
 from .meter import ServerMeter
 from .overload import CallerClocks
-from .policy import MAX_BORROWED, ServerPolicy, Source
+from .policy import MAX_BORROWED, ServerPolicy
 from .queues import ServerQueues
 from .republisher import Republisher
 from .responder import Responder
