@@ -73,6 +73,7 @@ class ConfirmedPublisher:
         self._last_tag = 0
         self._confirmed_any = False  # on this channel
         self._drain_until = 0.0
+        self._settled_at = 0.0  # when it last wrote with no confirm outstanding
         self._wakeup = Timer(io.clock, lambda: None)  # has the I/O thread call `write` again
 
     @property
@@ -112,6 +113,10 @@ class ConfirmedPublisher:
                 return
             self._drain_until = now
             self.reopen()
+        if not self._unconfirmed:
+            self._settled_at = now
+        elif self._unsent and self._is_stuck(now):
+            self.reopen()
         channel, unsent, unconfirmed = self._channel, self._unsent, self._unconfirmed
         if channel is None:
             if unsent and not (self._opening and self._opening.active):
@@ -144,6 +149,15 @@ class ConfirmedPublisher:
             self._last_tag += 1
             unconfirmed[self._last_tag] = (message, body)
             self._bytes += len(body)
+
+    def _is_stuck(self, now: float) -> bool:
+        """Whether all that it awaits has expired unconfirmed, so that a new channel costs nothing.
+
+        A channel that wrote to a quorum queue during a partition may never reach that queue again.
+        """
+        return now > self._settled_at + self._io.timings.stuck_channel_after and all(
+            message.deadline and message.deadline < now for message, _ in self._unconfirmed.values()
+        )
 
     async def _open(self, connection: Connection) -> None:
         try:

@@ -230,6 +230,21 @@ def test_watch_prints_the_changes_of_its_ids_or_of_the_whole_type(spawn, groups)
         assert (watcher.wait(), watcher.readlines(), watcher.stderr) == (0, [], "")
 
 
+def test_watch_follows_a_label_until_the_resource_moves_away(spawn, amqp_connect):
+    rows = {id: Resource(id, 1, {}, labels={"host": id}) for id in ("h1", "h2")}
+    publisher = amqp_connect().publisher(
+        "ports",
+        fetch=lambda ids: map(rows.get, ids),
+        list_ids=lambda host: [id for id, row in rows.items() if host in row.labels["host"]],
+    )
+    watcher = spawn(CLI, "watch", "ports", "--label", "host=h1")
+    new = json.loads(watcher.readline())["new"]
+    assert (new["id"], new["labels"]) == ("h1", {"host": ["h1"]})
+    rows["h1"] = Resource("h1", 2, {}, labels={"host": "h3"})
+    publisher.update(rows["h1"])
+    assert json.loads(watcher.readline()) == {"id": "h1", "old": new, "new": None}
+
+
 def test_watch_names_a_routing_that_differs_from_the_publishers(groups, run):
     status, line = run("watch groups a --routing topic")
     assert status == 2 and "routing" in line

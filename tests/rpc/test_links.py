@@ -4,11 +4,11 @@ import time
 
 import pytest
 
-from pyamqprpc import ConnectionLost, ServerLost
+from pyamqprpc import CallTimeout, ConnectionLost, ServerLost
 from pyamqprpc.testing import Proxy
 from tests.kit import metric, wait_until
 
-from .kit import WAIT, confirmed, queue, results, states
+from .kit import WAIT, confirmed, inside, queue, results, states
 
 
 @pytest.fixture
@@ -30,6 +30,25 @@ def test_confirmed_calls_survive_their_callers_reconnect(
         wait_until(lambda: queue(admin, "reply_")["messages_ready"] >= 4)
     assert results(futures) == [0, 1, 2]
     desk.wait_for(0, 1, 2)
+
+
+def test_a_channel_whose_calls_all_expired_unconfirmed_is_replaced(
+    desk, client, amqp_bus, amqp_link, timings
+):
+    def channel():
+        [publisher] = inside(amqp_bus)._publishers.values()
+        return publisher._channel
+
+    client.call("echo", value=1)
+    wait_until(lambda: not any(each.backlog for each in inside(amqp_bus)._publishers.values()))
+    timings.stuck_channel_after, first = 0, channel()
+    amqp_link.silence(to_broker=False)
+    with pytest.raises(CallTimeout):
+        client.options(timeout=1).call("echo", value=2)
+    later = client.submit("echo", value=3)
+    wait_until(lambda: first.error)
+    amqp_link.restore()
+    assert later.result(WAIT) == 3 and channel() is not first
 
 
 @pytest.mark.parametrize("arrives", [False, True], ids=["request lost", "confirm lost"])
