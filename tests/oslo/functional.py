@@ -9,17 +9,20 @@ import sys
 import unittest
 
 import oslo_messaging.tests
+from oslo_messaging._metrics.client import oslo_messaging_metrics
 from oslo_messaging.tests.functional import utils
 
 url, server_scheme, client_scheme, *names = sys.argv[1:]
+url, mark, options = url.partition("?")  # their set-up would check the options against Kafka's
 os.environ["RPC_TRANSPORT_URL"] = os.environ["NOTIFY_TRANSPORT_URL"] = url
 schemes = [client_scheme]  # the last is that of the transport that is being made
 drivers = set()
 
 
 def choosing_the_scheme(get_transport):
-    def get(conf, url=None, **options):
-        transport = get_transport(conf, url.replace("rabbit", schemes[-1], 1), **options)
+    def get(conf, url):
+        conf.register_opts(oslo_messaging_metrics, "oslo_messaging_metrics")  # 18.1 needs it
+        transport = get_transport(conf, url.replace("rabbit", schemes[-1], 1) + mark + options)
         drivers.add(type(transport._driver).__module__.partition(".")[0])
         return transport
 
