@@ -66,8 +66,8 @@ def test_arguments_results_and_contexts_are_converted_as_by_the_stock_driver(sam
             return {"roles": {"admin"}, "at": VALUES[15], 7: None, "msg_id": "x", "reply_q": "y"}
 
     def observe(client, endpoint):
-        seen = [outcome(client.call, {}, "echo", value=value) for value in VALUES]
-        for endpoint.result in VALUES:
+        seen = [outcome(client.call, {}, "echo", value=VALUES)]
+        for endpoint.result in (VALUES, None, 0):
             seen.append(outcome(client.call, {}, "give"))
         circle = []
         circle.append(circle)
@@ -76,7 +76,7 @@ def test_arguments_results_and_contexts_are_converted_as_by_the_stock_driver(sam
         return seen, client.prepare(call_monitor_timeout=30).call(Context(), "context")
 
     seen, context = same_everywhere(observe)
-    assert seen[len(VALUES) - 11] == "'2020-01-02T03:04:05.000000'"
+    assert seen[0] == seen[1] and "'2020-01-02T03:04:05.000000'" in seen[0]
     assert context == {
         "roles": ["admin"],
         "at": "2020-01-02T03:04:05.000000",
