@@ -108,14 +108,14 @@ class ConfirmedPublisher:
         self.reopen()
 
     def write(self, connection: Connection, now: float) -> None:
-        if now < self._drain_until:
-            if self._unconfirmed:
-                return
-            self._drain_until = now
-            self.reopen()
         if not self._unconfirmed:
             self._settled_at = now
         elif self._unsent and self._is_stuck(now):
+            self._drain()
+        if now < self._drain_until:
+            if self._awaits_confirms():
+                return
+            self._drain_until = now
             self.reopen()
         channel, unsent, unconfirmed = self._channel, self._unsent, self._unconfirmed
         if channel is None:
@@ -150,14 +150,19 @@ class ConfirmedPublisher:
             unconfirmed[self._last_tag] = (message, body)
             self._bytes += len(body)
 
+    def _awaits_confirms(self) -> bool:
+        return any(message.is_awaited for message, _ in self._unconfirmed.values())
+
     def _is_stuck(self, now: float) -> bool:
-        """Whether all that it awaits has expired unconfirmed, so that a new channel costs nothing.
+        """Whether its oldest message was given up unconfirmed, and a slow link is not the cause.
 
         A channel that wrote to a quorum queue during a partition may never reach that queue again.
         """
-        return now > self._settled_at + self._io.timings.stuck_channel_after and all(
-            message.deadline and message.deadline < now for message, _ in self._unconfirmed.values()
-        )
+        if now < self._settled_at + self._io.timings.stuck_channel_after:
+            return False
+        tag, (oldest, _) = next(iter(self._unconfirmed.items()))
+        was_overtaken = len(self._unconfirmed) <= self._last_tag - tag
+        return not oldest.is_awaited and (was_overtaken or not self._awaits_confirms())
 
     async def _open(self, connection: Connection) -> None:
         try:

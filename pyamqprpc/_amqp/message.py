@@ -21,7 +21,7 @@ INTERRUPTED = (PublishOutcome.DROPPED, PublishOutcome.UNKNOWN)
 
 
 class Message:
-    """A JSON message. The I/O thread calls its two methods."""
+    """A JSON message. The I/O thread calls its methods."""
 
     __slots__ = ("body", "deadline", "headers", "key", "mandatory", "on_outcome", "persistent")
 
@@ -43,6 +43,11 @@ class Message:
         self.persistent = persistent
         self.deadline = deadline  # monotonic; what is left of it becomes the AMQP expiration
         self.headers = headers
+
+    @property
+    def is_awaited(self) -> bool:
+        """Whether its sender still cares about its outcome."""
+        return True
 
     def writing(self, now: float) -> bool:
         """It is about to be written. If this returns false, it is neither sent nor settled."""

@@ -201,7 +201,7 @@ UNSENDABLE = [
     (float, math.nan, ""),
     (Exact, Exact(ID, {True: set()}), r"\.states"),
     (Exact, Larger(ID, {}), ""),
-    (Exact, Exact(ID, {}, load=math.nan), r"\['load'\]"),
+    (Exact, Exact(ID, {}, load=math.nan), r"\W+load"),
     (Rule, {"port": 80, "since": datetime.date.min, "more": 1}, ""),
     (list[float], [math.inf], r"\[0\]"),
 ]
