@@ -3,10 +3,10 @@
 ======================================  =========  ======================  ============  ========  =========
 Case                                    With       Events/s                Publisher µs  Watch µs  Broker µs
 ======================================  =========  ======================  ============  ========  =========
-direct, 100 bindings                    pyamqprpc  29,200 (28,000–29,900)  17.1          22.0      20.9
-direct, 10,000 bindings                 pyamqprpc  18,400 (18,300–19,900)  17.3          23.8      41.4
-direct, 10,000 bindings and everything  pyamqprpc  809 (720–836)           75.0          145       1,310
-topic, 100 bindings                     pyamqprpc  19,900 (19,700–20,700)  21.0          24.8      33.8
-topic, 10,000 bindings                  pyamqprpc  19,000 (18,700–19,200)  21.0          26.6      39.2
-topic, 10,000 bindings and everything   pyamqprpc  17,800 (17,700–17,800)  21.4          29.7      42.2
+direct, 100 bindings                    pyamqprpc  21,200 (19,900–22,500)  20.7          26.0      36.2
+direct, 10,000 bindings                 pyamqprpc  20,000 (19,000–20,900)  21.7          27.1      39.6
+direct, 10,000 bindings and everything  pyamqprpc  527 (497–556)           110           215       2,000
+topic, 100 bindings                     pyamqprpc  14,900 (14,500–15,200)  25.6          30.5      55.7
+topic, 10,000 bindings                  pyamqprpc  14,000 (13,700–14,300)  26.7          31.9      60.4
+topic, 10,000 bindings and everything   pyamqprpc  13,000 (12,900–13,100)  26.3          35.9      67.4
 ======================================  =========  ======================  ============  ========  =========

@@ -6,15 +6,17 @@ Take 10,000 agents that each use 50 of 200,000 resources, and
 ============  =========  ============  ============  ============  ===================
 Estimate for  Queries/s  Deliveries/s  Source cores  Broker cores  Cores of all agents
 ============  =========  ============  ============  ============  ===================
-pyamqprpc     0          1,220         0.200         1.05          1.33
-polling       5,000      15,000        2.55          5.75          4.77
-fanout        0          5,000,000     0.407         581           2,900
+pyamqprpc     0          2,250         0.295         2.45          2.14
+polling       5,000      15,000        3.60          10.2          7.61
+fanout        0          5,000,000     0.460         691           3,760
 ============  =========  ============  ============  ============  ===================
 
+- Of pyamqprpc's deliveries, 1,000 a second are markers, which take
+  0.500 of the broker's cores. Both fall in step with a longer ``heartbeat``.
 - The broker holds 500,000 bindings. If its cost per event keeps rising as it did from 100 to
-  10,000 bindings, add 0.517 cores with direct routing, or
-  0.136 with topic routing. With direct routing and a watch of
-  everything, RabbitMQ 3.10 would need 32.6 more.
-- If all agents reconnect at once, the source answers 14,800
-  queries for 740,000 rows. At the rate of the largest resync above,
-  the fleet is current after 70.1 s.
+  10,000 bindings, add 0.086 cores with direct routing, or
+  0.117 with topic routing. With direct routing and a watch of
+  everything, RabbitMQ 3.10 would need 49.6 more.
+- If all agents reconnect at once, the source answers 15,500
+  queries for 775,000 rows. At the rate of the largest resync above,
+  the fleet is current after 100 s.

@@ -1,20 +1,17 @@
 .. Written by `make -C benchmarks docs`.
 
-=================  ============  ==============  ======  =====
-Case               Figure        Winner          Theirs  Ours
-=================  ============  ==============  ======  =====
-1 thread           Calls/s       tutorial        2,860   1,730
-1 thread           p99 ms        tutorial        0.463   0.846
-1 thread           Calls/s       tutorial-tuned  2,810   1,730
-1 thread           p99 ms        tutorial-tuned  0.474   0.846
-100 KB, 8 threads  Calls/s       tutorial-tuned  1,010   799
-5 MB, 1 thread     Calls/s       nameko          14.7    12.8
-5 MB, 1 thread     p99 ms        nameko          71.1    88.1
-5 MB, 1 thread     Calls/s       aio-pika        17.0    12.8
-5 MB, 1 thread     p99 ms        aio-pika        60.1    88.1
-5 MB, 1 thread     Calls/s       tutorial-tuned  20.7    12.8
-5 MB, 1 thread     p99 ms        tutorial-tuned  50.3    88.1
-5 MB, 1 thread     Calls/s       per-call        16.1    12.8
-5 MB, 1 thread     p99 ms        per-call        64.6    88.1
-idle               Broker cores  fanout          0.005   0.007
-=================  ============  ==============  ======  =====
+=======================  ============  ==============  ======  =====
+Case                     Figure        Winner          Theirs  Ours
+=======================  ============  ==============  ======  =====
+1 thread                 Calls/s       tutorial        1,680   1,120
+1 thread                 p99 ms        tutorial        0.855   1.57
+1 thread                 Calls/s       tutorial-tuned  1,740   1,120
+1 thread                 p99 ms        tutorial-tuned  0.751   1.57
+100 records, 8 threads   Calls/s       tutorial-tuned  559     524
+100 records, 8 threads   Calls/s       grpc            1,850   524
+100 records, 8 threads   p99 ms        grpc            8.28    36.0
+5,000 records, 1 thread  Calls/s       grpc            35.8    8.14
+5,000 records, 1 thread  p99 ms        grpc            29.8    134
+idle                     Deliveries/s  fanout          0       10.00
+idle                     Broker cores  fanout          0.012   0.021
+=======================  ============  ==============  ======  =====
