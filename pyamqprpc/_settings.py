@@ -25,8 +25,8 @@ _TLS_FILES = ("ssl_ca_file", "ssl_cert_file", "ssl_key_file")
 _TLS_VERSIONS = dict.fromkeys(("1.2", "tlsv1_2"), ssl.TLSVersion.TLSv1_2) | dict.fromkeys(
     ("1.3", "tlsv1_3"), ssl.TLSVersion.TLSv1_3
 )
-# These tune oslo's own threads, retries and private queues; none changes what a peer sees.
-_OSLO_ONLY = (
+# These tune the connections, threads and private queues of oslo's stock driver.
+OSLO_INTERNALS = (
     "conn_pool_min_size",
     "conn_pool_ttl",
     "direct_mandatory_flag",
@@ -35,18 +35,22 @@ _OSLO_ONLY = (
     "heartbeat_rate",
     "hostname",
     "kombu_failover_strategy",
-    "kombu_missing_consumer_retry_timeout",
-    "kombu_reconnect_delay",
     "kombu_reconnect_splay",
     "processname",
+    "rabbit_stream_fanout",
+    "rpc_conn_pool_size",
+    "use_queue_manager",
+)
+# A URL may have these, and they are ignored; none changes what a peer sees.
+_OSLO_ONLY = (
+    *OSLO_INTERNALS,
+    "kombu_missing_consumer_retry_timeout",
+    "kombu_reconnect_delay",
     "rabbit_interval_max",
     "rabbit_qos_prefetch_count",
     "rabbit_retry_backoff",
     "rabbit_retry_interval",
-    "rabbit_stream_fanout",
     "rabbit_transient_queues_ttl",
-    "rpc_conn_pool_size",
-    "use_queue_manager",
 )
 
 

@@ -50,22 +50,7 @@ HONOURED = (
     "tls_maximum_version",
     "tls_minimum_version",
 )
-# These tune the stock driver's own connections, threads and private queues.
-IGNORED = (
-    "conn_pool_min_size",
-    "conn_pool_ttl",
-    "direct_mandatory_flag",
-    "enable_cancel_on_failover",
-    "heartbeat_in_pthread",
-    "heartbeat_rate",
-    "hostname",
-    "kombu_failover_strategy",
-    "kombu_reconnect_splay",
-    "processname",
-    "rabbit_stream_fanout",
-    "rpc_conn_pool_size",
-    "use_queue_manager",
-)
+IGNORED = _settings.OSLO_INTERNALS
 _TLS_VERSIONS = {"1.2": ssl.TLSVersion.TLSv1_2, "1.3": ssl.TLSVersion.TLSv1_3}
 
 
