@@ -19,7 +19,7 @@ class Timings:
 
     # Sending
     max_commands: int = 2000  # beyond this many queued commands, `pace` slows their producers
-    stuck_channel_after: float = 5.0  # the least time without confirms for which one is replaced
+    stuck_channel_after: float = 15.0  # without a confirm; a quorum queue elects a leader sooner
     unconfirmed_bytes: int = 8 * 2**20  # how much one channel may have written and unconfirmed
 
     # Closing

@@ -22,6 +22,7 @@ _log = _logs.get(__name__)
 WINDOW_MESSAGES = 2048  # how many may be written and unconfirmed
 DRAIN = 0.5  # the longest that writing pauses for a change of channel, and the least between two
 REOPEN_AFTER = 0.25  # when a channel could not be opened
+STUCK_CHECKS = 15  # how often the oldest message is looked at within `stuck_channel_after`
 
 
 class Scheduler(Protocol):
@@ -66,6 +67,7 @@ class ConfirmedPublisher:
         self._prepare = prepare
         self._channel: Channel | None = None
         self._opening: Task | None = None
+        self._watchdog: Task | None = None  # runs while confirms are outstanding
         self._unsent: OrderedDict[Message, None] = OrderedDict()
         self._unconfirmed: OrderedDict[int, tuple[Message, bytes]] = OrderedDict()
         self._returned: set[int] = set()
@@ -73,7 +75,6 @@ class ConfirmedPublisher:
         self._last_tag = 0
         self._confirmed_any = False  # on this channel
         self._drain_until = 0.0
-        self._settled_at = 0.0  # when it last wrote with no confirm outstanding
         self._wakeup = Timer(io.clock, lambda: None)  # has the I/O thread call `write` again
 
     @property
@@ -108,12 +109,8 @@ class ConfirmedPublisher:
         self.reopen()
 
     def write(self, connection: Connection, now: float) -> None:
-        if not self._unconfirmed:
-            self._settled_at = now
-        elif self._unsent and self._is_stuck(now):
-            self._drain()
         if now < self._drain_until:
-            if self._awaits_confirms():
+            if self._unconfirmed:
                 return
             self._drain_until = now
             self.reopen()
@@ -122,6 +119,8 @@ class ConfirmedPublisher:
             if unsent and not (self._opening and self._opening.active):
                 self._opening = self._io.spawn(self._open(connection))
             return
+        if unsent and not self._watchdog:
+            self._watchdog = self._io.spawn(self._close_if_stuck(channel))
         window_bytes, guard = self._io.timings.unconfirmed_bytes, self._guard
         while unsent and len(unconfirmed) < self._window and self._bytes < window_bytes:
             is_new = guard and next(iter(unsent)).key not in guard.known
@@ -150,19 +149,28 @@ class ConfirmedPublisher:
             unconfirmed[self._last_tag] = (message, body)
             self._bytes += len(body)
 
-    def _awaits_confirms(self) -> bool:
-        return any(message.is_awaited for message, _ in self._unconfirmed.values())
+    async def _close_if_stuck(self, channel: Channel) -> None:
+        """Give up a channel on which the broker has long had a message, and has not confirmed it.
 
-    def _is_stuck(self, now: float) -> bool:
-        """Whether its oldest message was given up unconfirmed, and a slow link is not the cause.
-
-        A channel that wrote to a quorum queue during a partition may never reach that queue again.
+        On RabbitMQ 4.0, a channel that wrote to a quorum queue during a partition may never reach
+        that queue again. The senders of what is unconfirmed hear ``UNKNOWN``, as after a cut.
         """
-        if now < self._settled_at + self._io.timings.stuck_channel_after:
-            return False
-        tag, (oldest, _) = next(iter(self._unconfirmed.items()))
-        was_overtaken = len(self._unconfirmed) <= self._last_tag - tag
-        return not oldest.is_awaited and (was_overtaken or not self._awaits_confirms())
+        clock, patience = self._io.clock, self._io.timings.stuck_channel_after
+        oldest, overdue_at = 0, math.inf
+        while monotonic() < overdue_at:
+            await clock.sleep(patience / STUCK_CHECKS)
+            if not self._unconfirmed:
+                self._watchdog = None
+                return
+            if oldest not in self._unconfirmed:
+                oldest, overdue_at = next(iter(self._unconfirmed)), math.inf
+            elif overdue_at == math.inf:
+                await channel.set_prefetch(0)  # shows that no slow link or alarm is holding it back
+                overdue_at = monotonic() + patience
+        self._drain_until = math.inf  # write no more, so that other queues can confirm theirs
+        await clock.sleep(DRAIN)
+        self._watchdog = None
+        channel.close()
 
     async def _open(self, connection: Connection) -> None:
         try:
@@ -234,6 +242,10 @@ class ConfirmedPublisher:
             for tag, (message, body) in self._unconfirmed.items()
         ]
         self._channel, self._bytes = None, 0
+        self._drain_until = min(self._drain_until, monotonic())
+        if self._watchdog:
+            self._watchdog.cancel()
+            self._watchdog = None
         self._unconfirmed.clear()
         self._returned.clear()
         outcomes = refusals.outcomes(written, error, confirmed_any=self._confirmed_any)

@@ -44,11 +44,6 @@ class Message:
         self.deadline = deadline  # monotonic; what is left of it becomes the AMQP expiration
         self.headers = headers
 
-    @property
-    def is_awaited(self) -> bool:
-        """Whether its sender still cares about its outcome."""
-        return True
-
     def writing(self, now: float) -> bool:
         """It is about to be written. If this returns false, it is neither sent nor settled."""
         return True

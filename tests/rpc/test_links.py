@@ -8,7 +8,7 @@ from pyamqprpc import CallTimeout, ConnectionLost, ServerLost
 from pyamqprpc.testing import Proxy
 from tests.kit import metric, wait_until
 
-from .kit import WAIT, confirmed, inside, queue, results, states
+from .kit import WAIT, Peer, confirmed, inside, queue, results, states
 
 
 @pytest.fixture
@@ -32,23 +32,43 @@ def test_confirmed_calls_survive_their_callers_reconnect(
     desk.wait_for(0, 1, 2)
 
 
-def test_a_channel_whose_calls_all_expired_unconfirmed_is_replaced(
-    desk, client, amqp_bus, amqp_link, timings
-):
-    def channel():
-        [publisher] = inside(amqp_bus)._publishers.values()
-        return publisher._channel
+def publishing_channel(bus):
+    [publisher] = inside(bus)._publishers.values()
+    return publisher._channel
 
+
+@pytest.mark.parametrize("busy", [False, True], ids=["idle", "busy with another topic"])
+def test_a_cast_that_the_broker_never_confirms_is_sent_again_on_a_new_channel(
+    desk, client, amqp_bus, admin, timings, background, busy
+):
+    timings.stuck_channel_after = 0.3
+    Peer(admin, "stuck")
     client.call("echo", value=1)
-    wait_until(lambda: not any(each.backlog for each in inside(amqp_bus)._publishers.values()))
-    timings.stuck_channel_after, first = 0, channel()
+    first = publishing_channel(amqp_bus)
+    name = f'{{resource, <<"{admin.vhost}">>, queue, <<"stuck">>}}'
+    process = f"amqqueue:get_pid(element(2, rabbit_amqqueue:lookup({name})))"
+    admin.broker.eval(f"sys:suspend({process})")
+    try:
+        cast = background(amqp_bus.client("stuck", idempotent=True, timeout=200).cast, "note")
+        wait_until(lambda: (busy and client.cast("echo", value=2)) or first.error)
+    finally:
+        admin.broker.eval(f"sys:resume({process})")
+    cast.result(WAIT)
+    wait_until(lambda: admin.depth("stuck") >= 2)
+
+
+def test_a_channel_is_kept_while_a_silent_link_holds_its_confirms_back(
+    desk, client, amqp_bus, amqp_link, timings, background
+):
+    timings.stuck_channel_after = 0.3
+    client.call("echo", value=1)
+    first = publishing_channel(amqp_bus)
     amqp_link.silence(to_broker=False)
+    cast = background(client.cast, "note", tag="late")
     with pytest.raises(CallTimeout):
-        client.options(timeout=1).call("echo", value=2)
-    later = client.submit("echo", value=3)
-    wait_until(lambda: first.error)
+        client.options(timeout=1.5).call("echo", value=2)
     amqp_link.restore()
-    assert later.result(WAIT) == 3 and channel() is not first
+    assert cast.result(WAIT) is None and publishing_channel(amqp_bus) is first
 
 
 @pytest.mark.parametrize("arrives", [False, True], ids=["request lost", "confirm lost"])
