@@ -16,7 +16,10 @@ PING = "oslo_rpc_server_ping"
 HEAD_BYTES = 270  # the most that `request` puts around a tail
 BUS_ID_CHARS = 20  # each unique id begins with that of its caller's bus
 EXPIRES_AT = 0.9  # the share of a call's timeout after which the broker drops it
+BUNDLE_FIELD = '"_bundle":true,'  # in a call whose reply may share a message with others
+BUNDLE_BYTES = 60_000  # the most that such a message holds; every broker and link can carry it
 
+_SEPARATOR = b"\x1e"  # between the replies of a bundle. As in RFC 7464, no JSON text has it.
 _ENVELOPE = '{"oslo.version":"2.0","oslo.message":'
 _CONTEXT = "_context_"
 
@@ -36,6 +39,15 @@ def unwrap(body: bytes) -> tuple[dict[str, Any], bool]:
 
 def wrap(payload: str, enveloped: bool) -> bytes:
     return (f'{_ENVELOPE}"{_escape(payload)}"}}' if enveloped else payload).encode()
+
+
+def bundle(replies: list[bytes]) -> bytes:
+    return _SEPARATOR.join(replies)
+
+
+def unbundle(body: bytes) -> list[bytes]:
+    """The replies in a message. An ordinary one has just one."""
+    return body.split(_SEPARATOR) if len(body) <= BUNDLE_BYTES else [body]
 
 
 def _escape(text: str) -> str:
@@ -157,6 +169,10 @@ class Incoming:
         if type(sent) is int and type(left) is int and 0 <= sent < 2**53 and 0 <= left < 2**53:
             return (self.unique_id or "")[:BUS_ID_CHARS], sent / 1000, left / 1000
         return None
+
+    @property
+    def may_bundle(self) -> bool:
+        return self.payload.get("_bundle") is True
 
     @property
     def stream_bytes(self) -> int:
