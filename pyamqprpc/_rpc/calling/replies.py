@@ -98,10 +98,10 @@ class Replies:
         if not self._pending.calls:
             self.supervisor.stop()  # the next call tries again at once
 
-    def _read(self, delivery: Delivery) -> dict[str, Any] | None:
-        self._cuts.arrived(len(delivery.body))
+    def _read(self, body: bytes) -> dict[str, Any] | None:
+        self._cuts.arrived(len(body))
         try:
-            return wire.unwrap(delivery.body)[0]
+            return wire.unwrap(body)[0]
         except ValueError as error:
             self._io.metrics.discarded["malformed"].inc()
             _log.warning("dropped a malformed reply: %s", error)
@@ -216,19 +216,24 @@ class SharedReplies(Replies):
             self._ack()
         elif self._acking.at == math.inf:
             self._acking.set_in(ACK_AFTER)
-        if delivery.body == WITNESS or (payload := self._read(delivery)) is None:
+        if delivery.body != WITNESS:
+            for body in wire.unbundle(delivery.body):
+                self._on_reply(body, delivery.redelivered)
+
+    def _on_reply(self, body: bytes, redelivered: bool) -> None:
+        if (payload := self._read(body)) is None:
             return
         msg_id = payload.get("_msg_id")
         call = self._pending.calls.get(msg_id) if type(msg_id) is str else None
         if call:
-            self._hand_over(call, payload, len(delivery.body))
+            self._hand_over(call, payload, len(body))
         elif type(msg_id) is not str:
             self._io.metrics.discarded["malformed"].inc()
             _log.error(
                 "dropped a reply with no message id; if its server is too old for a shared reply "
                 'queue, call it with reply_queue="per-call"'
             )
-        elif not delivery.redelivered:
+        elif not redelivered:
             self._io.metrics.discarded["late_reply"].inc()
 
     def _on_cut(self, delivery: PartialDelivery) -> None:
@@ -311,7 +316,7 @@ class PerCallReplies(Replies):
                 self._queues.clear()
 
     def _on_delivery(self, call: Outgoing, delivery: Delivery) -> None:
-        if call.state is not State.ENDED and (payload := self._read(delivery)) is not None:
+        if call.state is not State.ENDED and (payload := self._read(delivery.body)) is not None:
             self._hand_over(call, payload, len(delivery.body))
 
     def _on_cut(self, call: Outgoing, delivery: PartialDelivery) -> None:
