@@ -41,7 +41,7 @@ soak: $(VENV)/test/ready broker postgres
 	$(VENV)/test/bin/python -m tests.soak $(ARGS)
 
 bench: broker postgres
-	$(MAKE) -C benchmarks
+	$(MAKE) -C benchmarks ARGS='$(ARGS)'
 
 dashboard: $(VENV)/demo/ready $(if $(PYAMQPRPC_URL),,broker) prometheus
 	@$(WITH_BROKER) $(VENV)/demo/bin/python grafana/live.py $(ARGS)
