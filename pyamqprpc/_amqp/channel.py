@@ -14,6 +14,7 @@ from pyamqprpc._clock import monotonic
 from . import frames, rabbitmq
 from .entities import AT_LIMIT, LINK_LOST, NOT_FOUND, Exchange, Queue, Refused
 from .limits import Limits
+from .message import Message
 from .tasks import Clock, Promise, Timer
 
 _log = _logs.get(__name__)
@@ -25,7 +26,8 @@ HEAD_BYTES = 4096  # how much of its body a `PartialDelivery` has
 class Output:
     """What the channels of one connection have to write at the end of this turn."""
 
-    def __init__(self) -> None:
+    def __init__(self, frame_max: int) -> None:
+        self.body_frame_bytes = frame_max - 8
         self.frames: list[bytes] = []
         self.acking: set[Channel] = set()  # those with acks that are not yet among the frames
 
@@ -109,7 +111,7 @@ class Channel:
 
     def declare_queue(self, queue: Queue, passive: bool = False) -> Promise[Any]:
         """The answer has ``message_count`` and ``consumer_count``."""
-        name, durable, exclusive, auto_delete, arguments = queue
+        name, durable, exclusive, auto_delete, arguments, _ = queue
         return self._request(
             spec.Queue.Declare(
                 0, name, passive, durable, exclusive, auto_delete, arguments=dict(arguments)
@@ -140,6 +142,19 @@ class Channel:
     def select_confirms(self) -> Promise[Any]:
         return self._request(spec.Confirm.Select())
 
+    def publish(self, exchange: bytes, message: Message, now: float) -> None:
+        output, deadline = self._output, message.deadline
+        expiration = None if deadline is None else max(0, math.ceil((deadline - now) * 1000))
+        output.frames += frames.publish(
+            self.number,
+            exchange,
+            message.key,
+            message.mandatory,
+            frames.properties(message.persistent, expiration, message.headers),
+            message.body,
+            output.body_frame_bytes,
+        )
+
     def consume(
         self,
         queue: str,
@@ -163,10 +178,12 @@ class Channel:
             refused.fail(Refused(AT_LIMIT, f"the broker's limit is {most} consumers per channel"))
             return tag, refused
         self._consumers[tag.encode()] = _Consumer(on_delivery, auto_ack, on_cancel, on_cut)
-        arguments = rabbitmq.consumer_priority(priority)
+        arguments = self._consumer_arguments(priority)
         return tag, self._request(
             spec.Basic.Consume(0, queue, tag, False, auto_ack, arguments=arguments)
         )
+
+    _consumer_arguments = staticmethod(rabbitmq.consumer_priority)
 
     def cancel(self, tag: str) -> Promise[Any]:
         """Deliveries that are on their way still reach the consumer, before the answer.

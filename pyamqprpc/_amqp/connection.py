@@ -12,6 +12,7 @@ from . import frames, rabbitmq
 from .channel import Channel, Output
 from .entities import AT_LIMIT, LINK_LOST, NOT_FOUND, PRECONDITION_FAILED, Exchange, Queue, Refused
 from .limits import Limits
+from .message import Headers
 from .tasks import Clock, Task
 from .transport import Transport
 
@@ -31,7 +32,12 @@ class Borrower(Protocol):
 
 
 class Connection:
-    """Only the I/O thread uses it, though any thread may read ``blocked`` and ``heard_at``."""
+    """A connection to RabbitMQ. The dialect of another broker is a subclass that behaves alike.
+
+    Only the I/O thread uses it, though any thread may read ``blocked`` and ``heard_at``.
+    """
+
+    may_forbid_transient_queues = True
 
     def __init__(
         self,
@@ -45,7 +51,7 @@ class Connection:
         self.address = address
         self.clock = clock
         self.tasks: set[Task] = set()  # cancelled when the connection ends
-        self.output = Output()
+        self.output = Output(transport.frame_max)
         self.blocked = ""  # the broker's reason, under a memory or disk alarm
         self.heard_at = monotonic()  # when the broker last sent more than a heartbeat
         self.body_frame_bytes = transport.frame_max - 8
@@ -68,11 +74,17 @@ class Connection:
             self._reclaim_a_channel()
             raise self._no_channel()
         number = next(n for n in itertools.count(1) if n not in self._channels)
-        channel = Channel(number, self.output, self.clock, self._limits, self._release)
-        self._channels[number] = channel
+        channel = self._channels[number] = self._new_channel(number)
         if borrower:
             self._borrowers[channel] = borrower
         return channel
+
+    def _new_channel(self, number: int) -> Channel:
+        return Channel(number, self.output, self.clock, self._limits, self._release)
+
+    def hold_for(self, seconds: float) -> Headers:
+        """The headers that have a server's queue hold a message back, if it can do that."""
+        return ()
 
     async def wait_for_channel(self, borrower: Borrower | None = None) -> Channel:
         """Like ``channel``, but it waits a moment for one to become free."""
@@ -157,9 +169,12 @@ class Connection:
                 if channel := channels.get(number):
                     channel.receive(kind, data[at + 7 : end - 1])
             elif not transport.ended:
-                transport.receive_control(data[at:end])
+                self._receive_control(data[at:end])
             at = end
         self._partial_frame = data[at:]
+
+    def _receive_control(self, frame: bytes) -> None:
+        self.transport.receive_control(frame)
 
     def flush(self) -> None:
         """Write all that this turn has produced, in one piece. It never waits."""

@@ -30,6 +30,7 @@ class Queue(NamedTuple):
     exclusive: bool = False
     auto_delete: bool = False
     arguments: Mapping[str, object] = {}
+    private: bool = False  # one process has it, and it need not outlast a restart of the broker
 
 
 class Refused(Exception):

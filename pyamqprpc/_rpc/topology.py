@@ -45,7 +45,8 @@ def fanout_queue(topic: str, flags: Flags) -> Queue:
     write to the default exchange, as replying requires.
     """
     arguments = flags.private_arguments | rabbitmq.dead_letter("")
-    return Queue(f"{topic}_fanout_{uuid.uuid4().hex}", durable=True, arguments=arguments)
+    name = f"{topic}_fanout_{uuid.uuid4().hex}"
+    return Queue(name, durable=True, arguments=arguments, private=True)
 
 
 def parking_queue(topic: str, flags: Flags, *, has_run: bool) -> Queue:

@@ -190,7 +190,7 @@ class SharedReplies(Replies):
         arguments = self._io.settings.flags.private_arguments
         with connection.channel() as channel:
             try:
-                channel.declare_queue(Queue(name, durable=True, arguments=arguments))
+                channel.declare_queue(Queue(name, durable=True, arguments=arguments, private=True))
                 channel.declare_exchange(reply_exchange(name))
                 channel.bind(name, name, name)
                 self._priority += 1  # to outrank our own consumer on a half-open connection
