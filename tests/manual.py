@@ -6,13 +6,21 @@ from types import SimpleNamespace
 
 from tests.kit.child import ROOT
 
+EXAMPLES = ROOT / "examples"
+
+
+def blocks(page, language=r"\w+"):
+    """The text of each block of code on a page, in order and without the directive's options."""
+    text = (ROOT / "docs" / f"{page}.rst").read_text()
+    pattern = rf"^\.\. code-block:: {language}\n(?: +:.*\n)*((?:\n|   .*\n)+)"
+    found = re.findall(pattern, text, re.MULTILINE)
+    return [textwrap.dedent(block).strip() + "\n" for block in found]
+
 
 def example(page, containing):
-    """The text of the one block of Python on a page that contains this."""
-    text = (ROOT / "docs" / f"{page}.rst").read_text()
-    blocks = re.findall(r"code-block:: python\n((?:\n|    .*\n)+)", text)
-    (block,) = [block for block in blocks if containing in block]
-    return textwrap.dedent(block)
+    """The text of the one block on a page that contains this."""
+    (block,) = [block for block in blocks(page) if containing in block]
+    return block
 
 
 def run_example(page, containing, **names):

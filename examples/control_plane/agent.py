@@ -5,6 +5,7 @@ start before the server, and outlives any outage.
 """
 
 import sys
+import threading
 from pathlib import Path
 from urllib.parse import quote
 
@@ -17,6 +18,7 @@ from pyamqprpc import Change
 class Agent:
     def __init__(self, bus: pyamqprpc.Bus, host: str, folder: Path) -> None:
         self.folder = folder
+        self.lock = threading.Lock()  # guards the groups' files: each watch has its own thread
         self.groups = bus.watch("groups", model=Group, on_change=self.apply_group)
         self.ports = bus.watch("ports", model=Port, on_change=self.apply_port)
         self.ports.subscribe(host=host)  # also ports that are made or moved here later
@@ -25,19 +27,26 @@ class Agent:
         """If this raises, say for a full disk, it is logged and tried again."""
         if change.new:
             port = change.new.data
-            self.file(change.id, "port").write_text(f"{port.name} in {port.group_id}")
+            self.file(change.id, "port").write_text(f"{port.name} in {port.group_id}\n")
             self.groups.subscribe(port.group_id)  # subscriptions are counted: one for each port
         else:
             self.file(change.id, "port").unlink(missing_ok=True)
         if change.old:
-            group_id = change.old.data.group_id
-            if not self.ports.snapshot(group_id=group_id):
-                self.file(group_id, "group").unlink(missing_ok=True)
-            self.groups.unsubscribe(group_id)
+            self.release_group(change.old.data.group_id)
+
+    def release_group(self, id: str) -> None:
+        with self.lock:
+            self.groups.unsubscribe(id)
+            if id not in self.groups.snapshot():  # that was its last port
+                self.file(id, "group").unlink(missing_ok=True)
 
     def apply_group(self, change: Change[Group]) -> None:
-        open_ports = change.new.data.open_ports if change.new else []
-        self.file(change.id, "group").write_text(f"{change.id} allows {open_ports}")
+        file = self.file(change.id, "group")
+        with self.lock:
+            if change.new and change.id in self.groups.snapshot():
+                file.write_text(f"{change.id} allows {change.new.data.open_ports}\n")
+            else:
+                file.unlink(missing_ok=True)
 
     def remove_leftovers(self) -> None:
         """Remove the files of what vanished while no agent was running."""

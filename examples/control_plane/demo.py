@@ -117,7 +117,7 @@ class Demo:
 
     def files(self, host: str) -> list[str]:
         with suppress(FileNotFoundError):
-            return sorted(file.read_text() for file in (self.folder / host).iterdir())
+            return sorted(file.read_text().strip() for file in (self.folder / host).iterdir())
         return []
 
     def wanted(self, host: str) -> list[str]:

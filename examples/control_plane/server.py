@@ -33,19 +33,6 @@ rules = sa.Table(
 )
 
 
-def load_groups(db: sa.Connection, ids: list[str]) -> dict[str, Group]:
-    found = {id: Group([]) for id in ids}
-    for rule in db.execute(rules.select().where(rules.c.group_id.in_(ids)).order_by(rules.c.port)):
-        found[rule.group_id].open_ports.append(rule.port)
-    return found
-
-
-SOURCES = [
-    sql.Source("ports", ports.c.id, labels=[ports.c.host, ports.c.group_id]),
-    sql.Source("groups", groups.c.id, parts=[rules.c.group_id], load=load_groups),
-]
-
-
 class NetworkService(Network):
     def __init__(self, engine: sa.Engine) -> None:
         self.engine = engine
@@ -69,6 +56,19 @@ class NetworkService(Network):
         if row is None:
             raise PortNotFound("there is no such port")
         return Port(*row)
+
+
+def load_groups(db: sa.Connection, ids: list[str]) -> dict[str, Group]:
+    found = {id: Group([]) for id in ids}
+    for rule in db.execute(rules.select().where(rules.c.group_id.in_(ids)).order_by(rules.c.port)):
+        found[rule.group_id].open_ports.append(rule.port)
+    return found
+
+
+SOURCES = [
+    sql.Source("ports", ports.c.id, labels=[ports.c.host, ports.c.group_id]),
+    sql.Source("groups", groups.c.id, parts=[rules.c.group_id], load=load_groups),
+]
 
 
 @contextmanager

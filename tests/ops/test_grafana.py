@@ -66,7 +66,7 @@ def test_panels_and_rules_name_only_real_metrics_and_every_metric_has_a_panel(fa
 
 
 def test_the_manual_lists_every_metric_and_alert(families):
-    page = (ROOT / "docs/operating.rst").read_text()
+    page = (ROOT / "docs/reference/metrics.rst").read_text()
     for family in families.values():
         name = family.name.removeprefix("pyamqprpc_") + "_total" * (family.type == "counter")
         assert re.search(rf"``{name}[`{{]", page), name

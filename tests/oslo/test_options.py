@@ -101,7 +101,7 @@ def test_an_option_of_a_later_oslo_is_an_error_once_it_is_set(monkeypatch):
 
 
 def test_the_manual_says_what_becomes_of_every_option():
-    manual = (Path(__file__).parents[2] / "docs/oslo.rst").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/oslo.rst").read_text()
     names = {option.dest for option in (*impl_rabbit.rabbit_opts, *amqp.amqp_opts)}
     names |= {*_options.HONOURED, *_options.IGNORED}
     assert not {name for name in names if f"``{name}``" not in manual}

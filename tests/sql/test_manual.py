@@ -1,4 +1,4 @@
-"""The recipes of the manual's page on databases, run as they are printed."""
+"""The recipes of the manual's pages on databases, run as they are printed."""
 
 import uuid
 
@@ -8,7 +8,7 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
 from pyamqprpc import Resource, sql
 from tests.kit import wait_until
-from tests.push.test_manual import printed, run_example
+from tests.manual import example, run_example
 
 from .models import A, Group, Port, Rule, groups
 from .scene import add, data_of, on, on_postgresql, relayed
@@ -16,9 +16,9 @@ from .scene import add, data_of, on, on_postgresql, relayed
 
 def test_the_first_example_pushes_ports_and_groups(db, fleet):
     models = {"Port": Port, "Group": Group, "Rule": Rule}
-    run_example("sql", "# server", bus=fleet.bus, engine=db.engine, **models)
+    run_example("topics/sql", "sql.publish", bus=fleet.bus, engine=db.engine, **models)
     changes = []
-    run_example("sql", "# agent", bus=fleet.bus, apply=changes.append)
+    fleet.bus.watch("ports", on_change=changes.append).subscribe(host="h1")
     watch = fleet.watch("groups", 1)
     db.commit(add(Group, id=1), add(Rule, port=80, group_id=1), add(Port, id=A, host="h1"))
     wait_until(lambda: data_of(watch) == {"1": [80]} and changes)
@@ -29,7 +29,8 @@ def test_the_first_example_pushes_ports_and_groups(db, fleet):
 def test_the_grants_are_enough_for_a_relay(db):
     db.install().commit(add(Group, id=1), add(Group, id=2), "DELETE FROM groups WHERE id = 2")
     db.commit("CREATE ROLE relay", "GRANT USAGE ON SCHEMA public TO relay")
-    db.commit("GRANT SELECT ON groups, rules TO relay", *printed("sql", "GRANT").splitlines()[1:3])
+    grants = example("howto/migrations", "GRANT").splitlines()
+    db.commit("GRANT SELECT ON groups, rules TO relay", *grants)
     db.commit(*sql.ddl(db.engine.dialect, groups))
     store = db.store(groups, db.new_engine(connect_args={"options": "-c role=relay"}))
     store.check()
@@ -46,7 +47,7 @@ def test_sqlite_is_relayed_beside_an_application_that_reads_and_writes(db, fleet
         connection.exec_driver_sql("PRAGMA journal_mode = DELETE")
     engine.dispose()
     if recipe:
-        run_example("sql", "use_wal", sqlalchemy=sa, engine=engine)
+        run_example("howto/migrations", "use_wal", sqlalchemy=sa, engine=engine)
     fleet.relay(groups, engine=engine)
     watch = fleet.watch("groups")
     for id in range(20):
@@ -71,7 +72,7 @@ def test_publishing_by_hand_follows_a_uuid_through_an_error_a_delete_and_a_retur
     db.commit(add(Kept, id=A, rules=[80]))
     names = {"Session": Session, "select": sa.select, "update": sa.update, "UUID": uuid.UUID}
     server = run_example(
-        "sql",
+        "howto/publish",
         "change_group",
         bus=fleet.bus,
         engine=db.engine,

@@ -1,24 +1,22 @@
 """The manual's pages on calls, run as they are printed."""
 
-import asyncio
 import functools
-import hmac
-import os
+import importlib
+import queue
+import sys
+import threading
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import SimpleNamespace
+from uuid import uuid4
 
-import httpx
 import pytest
 import sqlalchemy
-from fastapi import FastAPI
 from sqlalchemy.orm import sessionmaker
 
-from pyamqprpc import RemoteError, rpc
-from pyamqprpc._rpc.calling.caller import CALL_BYTES
+from pyamqprpc import RemoteError, Resource, rpc
 from tests.kit import wait_until
-from tests.kit.postgres import Postgres
-from tests.manual import example, run_example
+from tests.manual import EXAMPLES, run_example
 
 
 class Ports:
@@ -30,23 +28,34 @@ class Ports:
 @pytest.fixture
 def howto(memory_connect):
     library = SimpleNamespace(connect=memory_connect)
-    return functools.partial(run_example, "howto", pyamqprpc=library, contextmanager=contextmanager)
+    names = {"pyamqprpc": library, "contextmanager": contextmanager}
+    return functools.partial(run_example, "howto/middleware", **names)
 
 
-@pytest.mark.parametrize(("page", "containing"), [("rpc", "api-1"), ("typed", "NetworkService")])
-def test_a_pages_opening_example_runs(page, containing, monkeypatch, memory_url):
+@pytest.fixture
+def control_plane(monkeypatch):
+    """Imports a module of that example."""
+    monkeypatch.setenv("NETWORK_TOKEN", "s3cret")
+    monkeypatch.syspath_prepend(EXAMPLES / "control_plane")
+    yield importlib.import_module
+    for name in ("api", "server", "agent"):
+        sys.modules.pop(name, None)
+
+
+def test_the_opening_example_of_calls_runs(monkeypatch, memory_url):
     monkeypatch.setenv("PYAMQPRPC_URL", memory_url)
-    assert not run_example(page, containing).bus.connected
+    assert not run_example("topics/calls", "api-1").bus.connected
 
 
 def test_the_stream_example_reads_every_port(memory_bus):
-    names = run_example("long-work", "list_ports", bus=memory_bus, rpc=rpc).names
+    names = run_example("topics/long-work", "list_ports", bus=memory_bus, rpc=rpc).names
     assert names == [f"port-{number}" for number in range(200)]
 
 
-def test_the_token_check_lets_only_the_token_through(howto, memory_bus, monkeypatch):
-    monkeypatch.setenv("SERVICE_TOKEN", "s3cret")
-    agent = howto("check_token", os=os, hmac=hmac, Ports=Ports).agent_bus
+def test_the_token_check_lets_only_the_token_through(howto, memory_bus, control_plane):
+    tokens = {"add_token": control_plane("api").add_token}
+    tokens["check_token"] = control_plane("server").check_token
+    agent = howto("check_token", Ports=Ports, **tokens).agent_bus
     assert agent.client("ports").call("get", port_id=1) == {"id": 1}
     for context in ({}, {"token": "wröng\ud800"}, {"token": ["s3cret"]}):
         with pytest.raises(RemoteError, match="PermissionError: bad token"):
@@ -74,65 +83,43 @@ def test_the_session_commits_before_the_reply_and_rolls_back_on_an_error(howto, 
     engine.dispose()
 
 
-DJANGO = """
-import sys
-from contextlib import contextmanager
-import django, django.db, django.conf
-import pyamqprpc
-
-database = dict(ENGINE="django.db.backends.postgresql", NAME="postgres", USER="postgres")
-database |= dict(HOST="127.0.0.1", PORT=sys.argv[1], PASSWORD=sys.argv[2])
-django.conf.settings.configure(DATABASES={{"default": database}})
-django.setup()
-
-{recipe}
-
-def fetch(ids):
-    with django.db.connection.cursor() as cursor:
-        cursor.execute("select pg_backend_pid()")
-        return [pyamqprpc.Resource(ids[0], 1, cursor.fetchone()[0])]
-
-for type, bus in [("with", bus), ("without", pyamqprpc.connect())]:
-    bus.publisher(type, fetch=fetch, workers=1)
-    watch = bus.watch(type)
-    watch.subscribe("a")
-    watch.get("a")
-    with django.db.connection.cursor() as cursor:
-        cursor.execute(
-            "select pg_terminate_backend(pid, 10000) from pg_stat_activity"
-            " where pid <> pg_backend_pid() and backend_type = 'client backend'"
-        )
-    watch.resync()
-    print(type, watch.wait_synced(30 if type == "with" else 1.5))
-"""
-
-
-@pytest.mark.slow
-def test_only_with_the_django_middleware_does_a_fetch_outlive_its_connection(spawn_alone):
-    with Postgres() as postgres:
-        program = DJANGO.format(recipe=example("howto", "close_old_connections"))
-        child = spawn_alone(program, postgres.port, postgres.password)
-        assert child.readlines(60) == ["with True", "without False"]
-
-
-def test_fastapi_calls_without_blocking_its_loop_during_an_outage(
-    howto, amqp_bus, amqp_link, amqp_connect, timings
+def test_the_tutorials_agent_keeps_the_group_of_a_port_that_left_and_came_back(
+    memory_bus, control_plane, tmp_path
 ):
-    timings.max_pending_bytes = 3 * CALL_BYTES  # so that most of the submits block
-    amqp_connect().serve("ports", Ports())
-    app = howto("FastAPI", asyncio=asyncio, FastAPI=FastAPI, bus=amqp_bus).app
-    app.get("/alive")(lambda: "yes")
+    api, turns, rows = control_plane("api"), threading.Semaphore(2), {}
+    handled = queue.Queue()
 
-    async def browse():
-        transport = httpx.ASGITransport(app)
-        async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as web:
-            with amqp_link.outage():
-                wait_until(lambda: not amqp_bus.connected)
-                waiting = [asyncio.create_task(web.get(f"/ports/{n}")) for n in range(10)]
-                while not amqp_bus._lifecycle.caller().room._waiters:
-                    await asyncio.sleep(0.01)
-                assert (await web.get("/alive")).json() == "yes"
-                assert not any(task.done() for task in waiting)
-            return [answer.json() for answer in await asyncio.gather(*waiting)]
+    class SlowAgent(control_plane("agent").Agent):
+        def apply_port(self, change):
+            super().apply_port(change)
+            handled.put(change)
+            assert turns.acquire(timeout=30)
 
-    assert asyncio.run(browse()) == [{"id": str(n)} for n in range(10)]
+    def move(id, host):
+        revision = rows[id].revision + 1 if id in rows else 1
+        port = api.Port(id, "port", host, "web")
+        rows[id] = Resource(id, revision, port, labels={"host": host, "group_id": "web"})
+        ports.update(rows[id])
+        wait_until(lambda: (str(id) in agent.ports.snapshot()) == (host == "h1"))
+
+    def fetch(ids):
+        return [row for row in list(rows.values()) if row.id in ids]
+
+    memory_bus.publisher("groups", fetch=lambda ids: [Resource("web", 1, {"open_ports": [80]})])
+    ports = memory_bus.publisher("ports", model=api.Port, fetch=fetch, list_ids=lambda host: [])
+    agent, first, second = SlowAgent(memory_bus, "h1", tmp_path), uuid4(), uuid4()
+    assert agent.ports.wait_synced()
+    move(first, "h1")
+    move(second, "h1")
+    assert agent.ports.wait_handled() and agent.groups.wait_handled()
+
+    move(first, "h1")  # holds on_change up while both ports leave the cache
+    wait_until(lambda: handled.qsize() == 3)
+    move(first, "h2")
+    move(second, "h2")
+    turns.release()
+    wait_until(lambda: handled.qsize() == 4)
+    move(second, "h1")
+    turns.release(10)
+    assert agent.ports.wait_handled() and agent.groups.wait_handled()
+    assert {file.name for file in tmp_path.iterdir()} == {f"{second}.port", "web.group"}

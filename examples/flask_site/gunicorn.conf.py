@@ -1,4 +1,4 @@
-"""gunicorn's settings for flask_app.py."""
+"""gunicorn's settings for web.py."""
 
 import os
 import sys
@@ -16,7 +16,7 @@ threads = 8
 
 def post_worker_init(worker):
     """In the worker: start all that serves, watches or reads the database by itself."""
-    from flask_app import bus, engine, hosts_source
+    from web import bus, engine, hosts_source
 
     try:
         sql.publish(bus, engine, hosts_source)
@@ -29,7 +29,7 @@ def post_worker_init(worker):
 
 def worker_exit(server, worker):
     """In the worker: stop its relay, send what is unsent, and delete its reply queue."""
-    from flask_app import bus
+    from web import bus
 
     if worker.pid == os.getpid():  # the master calls this too, for a worker that has vanished
         bus.close()

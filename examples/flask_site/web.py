@@ -1,11 +1,6 @@
-"""An HTTP front for server.py, with a table of its own that agents can watch. In this folder:
+"""A Flask application that calls a service, and has a table of its own that agents can watch.
 
-    export DATABASE_URL=sqlite:///hosts.db    # or postgresql+psycopg://...
-    python flask_app.py                       # makes the table and its triggers
-    PROMETHEUS_MULTIPROC_DIR=$(mktemp -d) gunicorn flask_app:app
-
-gunicorn reads gunicorn.conf.py by itself. To see the table's changes, run
-`pyamqprpc watch hosts --exchange example`.
+docs/howto/flask.rst says how to run it under gunicorn and uWSGI.
 """
 
 import os
@@ -24,14 +19,31 @@ import pyamqprpc
 from pyamqprpc import sql
 
 app = Flask(__name__)
+bus = pyamqprpc.connect()  # each forked worker connects anew
+ports = bus.client("ports", timeout=10)
 
-# This runs once, in gunicorn's master, so it must not serve, watch or query. A connection that the
-# master left in the engine's pool would be shared by every worker that is forked after it.
-# The bus is safe: each worker connects anew.
-bus = pyamqprpc.connect(exchange="example")
-network = bus.client("example-network", timeout=10)
-engine = sa.create_engine(os.environ["DATABASE_URL"])
 
+@app.get("/ports/<port_id>")
+def get_port(port_id):
+    return ports.call("get", port_id=port_id)
+
+
+@app.errorhandler(pyamqprpc.RemoteError)
+def it_raised(error):
+    return {"error": error.message}, 404 if error.exc_type == "LookupError" else 502
+
+
+@app.errorhandler(pyamqprpc.NotExecuted)
+def it_did_not_run(error):
+    return {"error": str(error)}, 503
+
+
+@app.errorhandler(pyamqprpc.OutcomeUnknown)
+def it_may_have_run(error):
+    return {"error": str(error)}, 504
+
+
+engine = sa.create_engine(os.environ["DATABASE_URL"])  # connects at its first use, in a worker
 hosts = sa.Table(
     "hosts",
     sa.MetaData(),
@@ -55,31 +67,6 @@ def get_host(name):
     with engine.connect() as connection:
         row = connection.execute(hosts.select().where(hosts.c.name == name)).first()
     return row._asdict() if row else ({"error": f"there is no host {name}"}, 404)
-
-
-@app.get("/ports/<port_id>")
-def get_port(port_id):
-    return network.call("get_port", port_id=port_id)
-
-
-@app.put("/groups/<group_id>")
-def set_rules(group_id):
-    return {"revision": network.call("set_rules", group_id=group_id, rules=request.json)}
-
-
-@app.errorhandler(pyamqprpc.RemoteError)
-def it_raised(error):
-    return {"error": error.message}, 404 if error.exc_type == "LookupError" else 502
-
-
-@app.errorhandler(pyamqprpc.NotExecuted)
-def it_did_not_run(error):
-    return {"error": str(error)}, 503
-
-
-@app.errorhandler(pyamqprpc.OutcomeUnknown)
-def it_may_have_run(error):
-    return {"error": str(error)}, 504
 
 
 @app.get("/metrics")

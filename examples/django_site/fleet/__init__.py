@@ -1,0 +1,1 @@
+"""Devices, and the sites where they stand."""

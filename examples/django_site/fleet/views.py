@@ -1,0 +1,26 @@
+from functools import cache
+
+from django.http import JsonResponse
+from django.urls import path
+from django.views.decorators.http import require_POST
+
+import pyamqprpc
+
+from .api import Fleet, SiteNotFound
+
+
+@cache
+def fleet():
+    return pyamqprpc.connect().client("fleet", timeout=10)
+
+
+@require_POST
+def add_device(request, site_id):
+    try:
+        device = fleet().call(Fleet.add_device, request.POST["name"], site_id)
+    except SiteNotFound as error:
+        return JsonResponse({"error": str(error)}, status=404)
+    return JsonResponse({"id": device.id}, status=201)
+
+
+urlpatterns = [path("sites/<int:site_id>/devices", add_device)]

@@ -1,0 +1,9 @@
+"""A Django project that serves calls and publishes a table. See docs/howto/django.rst."""
+
+import os
+
+from django.core.management import execute_from_command_line
+
+if __name__ == "__main__":
+    os.environ.setdefault("DJANGO_SETTINGS_MODULE", "settings")
+    execute_from_command_line()

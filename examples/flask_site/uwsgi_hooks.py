@@ -1,0 +1,14 @@
+"""The module that uWSGI loads: web.py, and what each worker starts and closes."""
+
+import uwsgi
+from uwsgidecorators import postfork
+from web import app, bus, engine, hosts_source  # noqa: F401
+
+from pyamqprpc import sql
+
+uwsgi.atexit = bus.close
+
+
+@postfork
+def start_relay():
+    sql.publish(bus, engine, hosts_source)

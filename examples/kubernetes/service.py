@@ -1,0 +1,40 @@
+"""Usage: HOSTNAME=... PROBE_ADDRESS=... python service.py
+
+A server with a readiness probe, which finishes its requests on SIGTERM. See deployment.yaml.
+"""
+
+import os
+import threading
+import time
+from wsgiref.simple_server import make_server
+
+import pyamqprpc
+from pyamqprpc import rpc
+
+
+class Ports:
+    @rpc(idempotent=True)
+    def get(self, port_id):
+        return {"id": port_id}
+
+    @rpc
+    def plug(self, port_id):
+        print("plugging", port_id, flush=True)
+        time.sleep(1)  # stands for work that a shutdown must not cut short
+        return "plugged"
+
+
+def serve_readiness(server):
+    def probe(environ, respond):
+        respond("200 OK" if server.ready else "503 Service Unavailable", [])
+        return []
+
+    host, _, port = os.environ["PROBE_ADDRESS"].rpartition(":")
+    http = make_server(host, int(port), probe)
+    threading.Thread(target=http.serve_forever, daemon=True).start()
+
+
+if __name__ == "__main__":
+    with pyamqprpc.connect() as bus:
+        serve_readiness(bus.serve("ports", Ports(), server=os.environ["HOSTNAME"]))
+        bus.wait()  # until SIGTERM
