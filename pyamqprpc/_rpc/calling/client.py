@@ -76,6 +76,8 @@ class Client:
         self._on_server = f" on server {options['server']!r}" if options["server"] else ""
         self._scope_fields = wire.scope_fields(options["version"], options["namespace"])
         self._call_fields = wire.call_fields(options["idempotent"], options["monitor_timeout"])
+        if not self._target.per_call:
+            self._call_fields += wire.BUNDLE_FIELD
         self._context_fields = wire.context_fields(options["context"] or {}, topic)
         options["context"] = copy.deepcopy(options["context"])
 
