@@ -16,6 +16,7 @@ from pyamqprpc._errors import Error
 from pyamqprpc._metrics import MULTIPROCESS, Metrics
 from pyamqprpc._settings import Settings
 
+from . import dialects
 from .confirms import ConfirmedPublisher
 from .connection import Connection
 from .dialer import Dialer
@@ -283,7 +284,8 @@ class IOThread:
         opened = self._dialer.open(self._keep_going) if self._keep_going() else None
         if not opened:
             return not self._keep_going()
-        connection = Connection(*opened, self.clock, self._limits, self.timings)
+        dialect = dialects.connection_class(opened[0].product)
+        connection = dialect(*opened, self.clock, self._limits, self.timings)
         try:
             self._on_connected(connection)
             while not connection.transport.ended:
