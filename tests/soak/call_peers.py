@@ -1,4 +1,4 @@
-"""The processes of the soak for calls: ``server LEDGER`` and ``callers LEDGER SEED``.
+"""The calls soak's processes: ``server LEDGER NAME`` and ``callers LEDGER SEED THREADS``.
 
 Each appends a line to the ledger, with one system call, as a method starts or a call ends.
 """
@@ -12,13 +12,15 @@ import random
 import sys
 import threading
 import time
+import uuid
+from collections import deque
 
 import pyamqprpc
 from pyamqprpc import rpc
 
-from .faults import HEARTBEAT
+from .faults import connect
 
-THREADS = 64
+SERVERS = ("s0", "s1", "s2")
 PAUSE = 0.2  # between a thread's calls, on average
 KINDS = {"once": 5, "submitted": 1, "repeatable": 1, "resendable": 1, "failing": 1, "cast": 2}
 KINDS |= {"cancelled": 1, "stream": 1, "abandoned stream": 0.5}
@@ -33,6 +35,15 @@ def note(**entry):
 class Work:
     def __init__(self):
         self.generators = set()
+        self.fanouts = deque(maxlen=100)
+
+    @rpc
+    def hear(self, id):
+        self.fanouts.append(id)
+
+    @rpc
+    def heard(self):
+        yield from self.fanouts.copy()
 
     @rpc
     def rows(self, id, seconds, padding):
@@ -65,9 +76,9 @@ class Work:
         raise ValueError(self.once(**args))
 
 
-def serve():
-    with pyamqprpc.connect(heartbeat=HEARTBEAT, connect_timeout=300) as bus:
-        bus.serve("soak", Work(), workers=16)
+def serve(name):
+    with connect() as bus:
+        bus.serve("soak", Work(), server=name, workers=16)
         print("ready")
         bus.wait()
 
@@ -130,19 +141,41 @@ def flood(client, seconds, ids):
         future.add_done_callback(functools.partial(ended, id, time.monotonic()))
 
 
-def call(seed):
+def what_fails(bus):
+    """Try a fanout, and then each server through its own queue and through its control queue."""
+    client, id = bus.client("soak", timeout=3), uuid.uuid4().hex
+    try:
+        client.options(fanout=True).cast("hear", id=id)
+        for name in SERVERS:
+            one = client.options(server=name)
+            if not any(id in one.call("heard") or time.sleep(0.1) for _ in range(10)):
+                return [f"a fanout did not reach {name}"]
+        gathered = {name for name, answer in client.gather("heard").items() if answer.result()}
+        if gathered != set(SERVERS):
+            return [f"gather reached only {gathered}"]
+        if id not in list(client.stream("heard")):
+            return ["a stream lacked an item"]
+    except pyamqprpc.Error as error:
+        return [f"a caller fails with {error!r}"]
+    return []
+
+
+def call(seed, count):
     stop = threading.Event()
-    with pyamqprpc.connect(heartbeat=HEARTBEAT, connect_timeout=300) as bus:
+    with connect() as bus:
         threads = [
             threading.Thread(target=call_until, args=(stop, bus, f"{seed}-{number}"), daemon=True)
-            for number in range(THREADS)
+            for number in range(int(count))
         ]
         for thread in threads:
             thread.start()
         print("ready")
         ids = map("flood-{}".format, itertools.count())
-        while seconds := input():  # for which to overload the servers
-            flood(bus.client("soak", timeout=1), float(seconds), ids)
+        while order := input():
+            if order == "check":
+                print(json.dumps(what_fails(bus)))
+            else:
+                flood(bus.client("soak", timeout=1), float(order), ids)
         stop.set()
         deadline = time.monotonic() + 30
         for thread in threads:
@@ -151,7 +184,7 @@ def call(seed):
 
 
 if __name__ == "__main__":
-    logging.basicConfig(format="%(levelname)s %(name)s %(message)s")
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s %(message)s")
     role, path, *rest = sys.argv[1:]
     ledger = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     {"server": serve, "callers": call}[role](*rest)

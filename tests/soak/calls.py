@@ -11,12 +11,12 @@ from prometheus_client import CollectorRegistry
 
 import pyamqprpc
 from pyamqprpc._rpc.wire import unwrap
-from pyamqprpc.testing import Broker, BrokerError, Proxy
+from pyamqprpc.testing import Broker, BrokerError
 from tests.kit import Admin, wait_until
 
 from . import faults
-from .call_peers import ITEMS
-from .faults import Fault, Memory, Process
+from .call_peers import ITEMS, SERVERS
+from .faults import Fault, Link, Memory, Process
 
 LATENESS = 1.0  # that a busy machine may add to a deadline before the thread gets to run
 MAY_REPEAT = ("repeatable", "resendable", "cast")
@@ -28,40 +28,68 @@ def run(seconds, seed):
 
 
 def soak(admin, seconds, seed, *, restarts=True):
-    with ExitStack() as stack:
-        ledger = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "ledger"
-        possible = faults.broker_faults(admin.broker, admin, restarts=restarts) + deletions(admin)
+    with Fleet(admin, seed, urls=[admin.url], callers=1, threads=64, restarts=restarts) as fleet:
+        [callers] = fleet.callers
+        flood = Fault("overload", 2, callers, lambda: callers.child.send("3"))
+        struck = faults.strike([*fleet.faults, flood], seconds, random.Random(seed), fleet.sample)
+        faults.table("faults", struck)
+        return fleet.recover(faults.PATIENCE) + fleet.verdict()
 
-        def start(role, *args):
-            link = stack.enter_context(Proxy(admin.url))
-            possible.extend(faults.link_faults(link))
-            possible.append(
-                Fault("link slow", 2, link, lambda: link.throttle(200_000), link.restore)
-            )
-            command = ["-m", "tests.soak.call_peers", role, ledger, *args]
-            process = stack.enter_context(Process(command, env={"PYAMQPRPC_URL": link.url}))
-            process.child.expect("ready", 60)
-            return process
 
-        servers = [start("server") for _ in range(3)]
-        callers = start("callers", seed)
-        for server in servers:  # the first lives through it all, so that a leak would show
-            possible += faults.process_faults(server, mortal=server is not servers[0])
-        possible.append(Fault("overload", 2, callers, lambda: callers.child.send("3")))
-        memory = [Memory("callers", callers.child.pid), Memory("server", servers[0].child.pid)]
+class Fleet(ExitStack):
+    """Three servers and some processes of callers, and all that can befall them."""
 
-        struck = faults.strike(
-            possible, seconds, random.Random(seed), lambda: [each.sample() for each in memory]
+    def __init__(self, admin, seed, *, urls, callers, threads, restarts):
+        super().__init__()
+        self._admin, self._urls = admin, urls
+        self.link_faults = []
+        with ExitStack() as self._stack:
+            self._ledger = Path(self._stack.enter_context(tempfile.TemporaryDirectory())) / "ledger"
+            self._servers = [self._start("server", n, name) for n, name in enumerate(SERVERS)]
+            self.callers = [
+                self._start("callers", n, f"{seed}.{n}", threads) for n in range(callers)
+            ]
+            self.push(self._stack.pop_all())
+        self.faults = faults.broker_faults(admin.broker, admin, restarts=restarts)
+        self.faults += deletions(admin) + self.link_faults
+        for server in self._servers:  # the first lives through it all, so that a leak would show
+            self.faults += faults.process_faults(server, mortal=server is not self._servers[0])
+        self._memory = [
+            Memory("callers", self.callers[0].child.pid),
+            Memory("server", self._servers[0].child.pid),
+        ]
+
+    def _start(self, role, node, *args):
+        link = self._stack.enter_context(Link(self._urls, node))
+        self.link_faults += faults.link_faults(link)
+        self.link_faults.append(
+            Fault("link slow", 2, link, lambda: link.throttle(200_000), link.restore)
         )
-        violations = settle(admin, servers, callers)
-        entries = [json.loads(line) for line in ledger.read_text().splitlines()]
-        parked = parked_ids(admin)
-        for process in [*servers, callers]:
+        command = ["-m", "tests.soak.call_peers", role, self._ledger, *args]
+        process = self._stack.enter_context(Process(command, env=link.env))
+        process.child.expect("ready", 60)
+        return process
+
+    def sample(self):
+        for each in self._memory:
+            each.sample()
+
+    def recover(self, patience):
+        """Return what some caller still cannot do when patience runs out."""
+        self.sample()
+        return faults.await_all_well(self.callers, patience)
+
+    def verdict(self):
+        """Stop the load, print what became of it, and return the violations."""
+        violations = settle(self._admin, self.callers)
+        entries = [json.loads(line) for line in self._ledger.read_text().splitlines()]
+        parked = parked_ids(self._admin)
+        for process in self._servers + self.callers:
             if "Traceback" in (log := without_expected_errors(process.stderr)):
                 violations.append(f"an internal error:\n{log[log.index('Traceback') :][:2000]}")
-
-    report(entries, parked, struck, memory)
-    return violations + judge(entries, parked) + [v for each in memory for v in each.violations()]
+        report(entries, parked, self._memory)
+        growth = [line for each in self._memory for line in each.violations()]
+        return violations + judge(entries, parked) + growth
 
 
 def deletions(admin):
@@ -79,28 +107,28 @@ def deletions(admin):
     ]
 
 
-def settle(admin, servers, callers):
+def settle(admin, callers):
     """Stop the load, and let the servers finish the casts. Returns what did not recover."""
-    callers.child.send()
-    hung = int(callers.child.readline(60))
+    hung = sum(int(process.ask("")) for process in callers)
     violations = [f"{hung} threads never came back from a call"] if hung else []
 
-    def recovered():
-        [queue] = [queue for queue in admin.queues() if queue["name"] == "soak"]
+    def counts():
+        with admin.channel() as channel:
+            queue = channel.queue_declare("soak", passive=True).method
         fanouts = [c for c in admin.consumers() if c["queue_name"].startswith("soak_fanout")]
-        return not queue["messages"] and queue["consumers"] == len(fanouts) == len(servers)
+        return queue.message_count, queue.consumer_count, len(fanouts)
 
     try:
-        wait_until(recovered, 90)
+        wait_until(lambda: counts() == (0, len(SERVERS), len(SERVERS)), 90)
     except AssertionError:
-        violations.append(f"the servers did not recover: {admin.queues()}")
+        violations.append(f"waiting requests, consumers and fanout consumers are {counts()}")
     with pyamqprpc.connect(admin.url, registry=CollectorRegistry()) as bus:
 
         def open_generators():
             return [each.result() for each in bus.client("soak").gather("open_generators").values()]
 
         try:
-            wait_until(lambda: open_generators() == [0] * len(servers), 40)
+            wait_until(lambda: open_generators() == [0] * len(SERVERS), 40)
         except AssertionError:
             violations.append(f"generators were left running: {open_generators()}")
     return violations
@@ -164,10 +192,9 @@ def problems(call, runs, parked):
         yield "a call outlived its deadline"
 
 
-def report(entries, parked, struck, memory):
+def report(entries, parked, memory):
     runs = Counter(entry["ran"] for entry in entries if "ran" in entry)
     calls = [entry for entry in entries if "id" in entry]
-    faults.table("faults", struck)
     titles = {
         "cast": "casts",
         "flood": "calls in a flood",

@@ -1,19 +1,36 @@
 """Striking faults at random, and watching the memory of the processes that suffer them."""
 
+import json
+import os
+import random
 import statistics
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
+import pyamqprpc
+from pyamqprpc.testing import Proxy
 from tests.kit import Child, resident_bytes
 
 HEARTBEAT = 1  # for the buses under test, so that some faults outlast the broker's patience
+PATIENCE = 90
 MAX_GROWTH = 8 * 2**20
 
 # By default glibc keeps freed blocks in a pool for each thread, which would pass for a leak.
 FRUGAL_MALLOC = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_THRESHOLD_": "65536"}
+
+
+def connect(**options):
+    """The bus of a process that was started with the `env` of a `Link`."""
+    queues = "quorum" if "," in os.environ["PYAMQPRPC_URL"] else "durable"
+    return pyamqprpc.connect(heartbeat=HEARTBEAT, connect_timeout=600, queues=queues, **options)
+
+
+class Spared(Exception):
+    """Raised by a fault that cannot strike just now."""
 
 
 class Fault(NamedTuple):
@@ -58,6 +75,10 @@ class Process:
         """Of all its lives."""
         return self.earlier_stderr + self.child.stderr
 
+    def ask(self, order):
+        self.child.send(order)
+        return self.child.readline(PATIENCE)
+
     def restart(self):
         self.child.wait(120)
         self.earlier_stderr = self.stderr
@@ -65,8 +86,32 @@ class Process:
         self.child = self._new()
 
 
+def await_all_well(processes, patience):
+    """Have each process check itself until it finds nothing wrong, or return what it still does."""
+    deadline = time.monotonic() + patience
+    for process in processes:
+        while wrong := json.loads(process.ask("check")):
+            if time.monotonic() > deadline:
+                return wrong
+            time.sleep(0.25)
+    return []
+
+
+class Link(ExitStack):
+    """A process's way to the broker: a `Proxy` for each node, which all obey the same orders."""
+
+    def __init__(self, urls, first=0):
+        super().__init__()
+        first %= len(urls)
+        self._proxies = [self.enter_context(Proxy(url)) for url in urls[first:] + urls[:first]]
+        self.env = {"PYAMQPRPC_URL": ",".join(proxy.url for proxy in self._proxies)}
+
+    def __getattr__(self, order):
+        return lambda *args, **kwargs: [getattr(p, order)(*args, **kwargs) for p in self._proxies]
+
+
 def link_faults(link):
-    """What can befall a `Proxy`."""
+    """What can befall a `Link`."""
 
     def cut_and_restore():
         link.cut()
@@ -118,24 +163,40 @@ def broker_faults(broker, admin, *, restarts=True):
     return faults if restarts else faults[:2]
 
 
-def strike(faults, seconds, random, between=lambda: None):
-    """Strike one or two faults at a time, and return a `Counter` of their names.
+def strike(faults, seconds, chance, between=lambda: None, *, lanes=1):
+    """Strike faults at random, and return a `Counter` of their names. All are mended by then.
 
-    All are mended when it returns, and whenever it calls `between`.
+    The targets are dealt out to `lanes` threads. Each strikes one or two faults at a time, and
+    calls `between` once it has mended them.
     """
+    by_target = defaultdict(list)
+    for fault in faults:
+        by_target[fault.target].append(fault)
+    groups = chance.sample(list(by_target.values()), len(by_target))
+    hands = [[fault for group in groups[n::lanes] for fault in group] for n in range(lanes)]
+    with ThreadPoolExecutor(lanes) as pool:
+        counts = [
+            pool.submit(_strike_in_turn, hand, seconds, random.Random(chance.random()), between)
+            for hand in filter(None, hands)
+        ]
+    return sum((each.result() for each in counts), Counter())
+
+
+def _strike_in_turn(faults, seconds, chance, between):
     struck, end = Counter(), time.monotonic() + seconds
     while time.monotonic() < end:
-        drawn = random.choices(faults, [fault.weight for fault in faults], k=random.randint(1, 2))
+        drawn = chance.choices(faults, [fault.weight for fault in faults], k=chance.randint(1, 2))
         chosen = {fault.target: fault for fault in drawn}.values()
         # Mostly brief; now and then long enough for the broker to miss three heartbeats.
-        duration = 4.5 * HEARTBEAT if random.random() < 0.12 else random.uniform(0.05, 1)
+        duration = 4.5 * HEARTBEAT if chance.random() < 0.12 else chance.uniform(0.05, 1)
         with ExitStack() as mend:
             for fault in chosen:
-                mend.enter_context(fault.struck())
-                struck[fault.name] += 1
+                with suppress(Spared):
+                    mend.enter_context(fault.struck())
+                    struck[fault.name] += 1
             if any(fault.end for fault in chosen):
                 time.sleep(max(duration, *(fault.at_least for fault in chosen)))
-        time.sleep(random.uniform(0.2, 1.5))
+        time.sleep(chance.uniform(0.2, 1.5))
         between()
     return struck
 
@@ -170,3 +231,11 @@ def table(title, counts):
     print(f"{title}: {sum(counts.values()):,}")
     for name, count in counts.most_common():
         print(f"  {count:9,}  {name}")
+
+
+def print_waits(what, waits):
+    if waits:
+        print(
+            f"Until all was well after {what}, {len(waits)} times: "
+            f"median {statistics.median(waits):.1f} s, longest {max(waits):.1f} s"
+        )

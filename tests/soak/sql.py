@@ -4,23 +4,20 @@ The audit is off. After each bout of faults the writing stops. Every cache must 
 database, no state may have gone back, and the library's tables must shrink to a row per resource.
 """
 
-import json
 import random
 import re
-import statistics
 import time
 from collections import Counter
 from contextlib import ExitStack
 
-from pyamqprpc.testing import Broker, Proxy
+from pyamqprpc.testing import Broker
 from tests.kit import Admin
 from tests.kit.postgres import Postgres
 
 from . import faults, sql_peers
-from .faults import Fault, Memory, Process
+from .faults import PATIENCE, Fault, Link, Memory, Process
 
-BOUTS = (1, 4, 10, 20)  # seconds; some are short, since one fault's resync can hide another's loss
-PATIENCE = 90
+BOUTS = (1, 4, 15, 30)  # seconds; some are short, since one fault's resync can hide another's loss
 TIDY_WITHIN = 10
 
 SURPLUS = """
@@ -36,11 +33,6 @@ def run(seconds, seed):
         Fleet(Admin(broker, broker.url), postgres, seed, agents=20, crowds=4) as fleet,
     ):
         return fleet.soak(seconds)
-
-
-def ask(process, order):
-    process.child.send(order)
-    return process.child.readline(PATIENCE)
 
 
 class Fleet(ExitStack):
@@ -68,9 +60,9 @@ class Fleet(ExitStack):
             self.push(self._stack.pop_all())
 
     def _start(self, role, *args):
-        link = self._stack.enter_context(Proxy(self._admin.url))
+        link = self._stack.enter_context(Link([self._admin.url]))
         command = ["-m", "tests.soak.sql_peers", role, self._postgres.url(None), *args]
-        process = self._stack.enter_context(Process(command, env={"PYAMQPRPC_URL": link.url}))
+        process = self._stack.enter_context(Process(command, env=link.env))
         own = faults.process_faults(process, mortal=role != "agents")
         weight = {"writer": 0.3, "relay": 1, "agents": 0.3}[role]
         if role != "writer":
@@ -83,17 +75,13 @@ class Fleet(ExitStack):
 
     def _tell_all(self, order):
         for process in self._writers + self._crowds:
-            ask(process, order)
+            process.ask(order)
 
     def quiet_period(self, patience=PATIENCE):
         """Stop writing, and return what is still wrong when patience runs out."""
         self._tell_all("rest")
-        deadline = time.monotonic() + patience
-        for crowd in self._crowds:
-            while differences := json.loads(ask(crowd, "check")):
-                if time.monotonic() > deadline:
-                    return differences
-                time.sleep(0.1)
+        if differences := faults.await_all_well(self._crowds, patience):
+            return differences
         deadline = time.monotonic() + TIDY_WITHIN
         while surplus := self._postgres.execute(SURPLUS)[0][0]:
             if time.monotonic() > deadline:
@@ -108,7 +96,7 @@ class Fleet(ExitStack):
         while not violations and (left := end - time.monotonic()) > 0:
             self._tell_all("write")
             bout = min(self._chance.choice(BOUTS), left)
-            self._struck.update(faults.strike(self._faults, bout, self._chance))
+            self._struck.update(faults.strike(self._faults, bout, self._chance, lanes=2))
             began = time.monotonic()
             violations = self.quiet_period()
             waits.append(time.monotonic() - began)
@@ -126,11 +114,8 @@ class Fleet(ExitStack):
 
     def _report(self, waits, memory):
         faults.table("Faults", self._struck)
-        print(f"Calls of on_change: {sum(int(ask(crowd, 'count')) for crowd in self._crowds):,}")
-        print(
-            f"Bouts: {len(waits)}; until every cache was right and the notes were gone: "
-            f"median {statistics.median(waits):.1f} s, longest {max(waits):.1f} s"
-        )
+        print(f"Calls of on_change: {sum(int(crowd.ask('count')) for crowd in self._crowds):,}")
+        faults.print_waits("a bout", waits)
         print(f"Memory of {memory}")
 
 

@@ -16,10 +16,9 @@ import psycopg
 import sqlalchemy as sa
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
-import pyamqprpc
-from pyamqprpc import sql
+from pyamqprpc import _timings, sql
 
-from .faults import HEARTBEAT
+from .faults import connect
 from .watch_peers import orders
 
 HOSTS = [f"host{n}" for n in range(10)]
@@ -193,10 +192,6 @@ def writer(url, seed, style):
                 connection.commit()
 
 
-def connect():
-    return pyamqprpc.connect(heartbeat=HEARTBEAT, connect_timeout=600)
-
-
 def relay(url, driver):
     with connect() as bus:
         while True:
@@ -254,6 +249,8 @@ class Follower:
 
 
 def agents(url, seed, first, count):
+    # The usual pauses for a crash loop would leave little of the run for faults.
+    _timings.injected.set(_timings.Timings(resync_jitter=0.3))
     chance, followers = random.Random(f"{seed} {first}"), []
     for number in range(int(first), int(first) + int(count)):
         bus, hosts = connect(), {HOSTS[number % len(HOSTS)], chance.choice(HOSTS)}

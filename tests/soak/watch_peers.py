@@ -16,7 +16,7 @@ from contextlib import closing, suppress
 import pyamqprpc
 from pyamqprpc import Resource, _timings
 
-from .faults import HEARTBEAT
+from .faults import HEARTBEAT, connect
 
 IDS = [f"id.{n}" for n in range(1000)]
 STEADY, PASSING = IDS[:900], IDS[900:]  # agents keep the first, and take up and drop the others
@@ -81,12 +81,6 @@ class Database:
         return [id for (id,) in self.query(sql, host and int(host))]
 
 
-def connect(routing):
-    return pyamqprpc.connect(
-        exchange=routing, routing=routing, heartbeat=HEARTBEAT, connect_timeout=600
-    )
-
-
 def orders(pause):
     """Yields each line of input, or None after a pause. No line comes before the last's answer."""
     while True:
@@ -113,7 +107,7 @@ def publisher(database, seed):
 
     def start():
         for routing in ROUTINGS:
-            buses.append(bus := connect(routing))
+            buses.append(bus := connect(exchange=routing, routing=routing))
             publishers.append(
                 bus.publisher("rows", fetch=database.fetch, list_ids=database.list_ids)
             )
@@ -179,7 +173,7 @@ class Agent:
         self.violations = []
         self._revisions = {}
         self._chance = chance
-        self.watch = connect(self.routing).watch(
+        self.watch = connect(exchange=self.routing, routing=self.routing).watch(
             "rows", on_change=self._on_change, everything=self.everything, audit=None
         )
         self.watch.subscribe(*self.ids)
@@ -290,11 +284,15 @@ def agents(database, seed, first, count):
     _timings.injected.set(_timings.Timings(resync_jitter=0.3))
     chance, observer = random.Random(seed + first), Observer(database)
     crowd = [Agent(number, chance) for number in range(first, first + count)]
-    turns = itertools.cycle(crowd)
+    turns, looking = itertools.cycle(crowd), True
     print("ready")
     for order in orders(0.05):
-        observer.look(next(turns))
-        if order == "count":
+        if looking:
+            observer.look(next(turns))
+        if order in ("look", "look away"):
+            looking = order == "look"
+            print("ready")
+        elif order == "count":
             print(json.dumps(observer.counts))
         elif order:
             source = {row.id: row for row in database.fetch(IDS)}

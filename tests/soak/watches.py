@@ -8,23 +8,20 @@ source.
 import itertools
 import json
 import random
-import statistics
 import tempfile
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from pyamqprpc.testing import Broker, BrokerError, Proxy
+from pyamqprpc.testing import Broker, BrokerError
 from tests.kit import Admin, wait_until
 
 from . import faults
-from .faults import HEARTBEAT, Fault, Memory, Process
+from .faults import HEARTBEAT, PATIENCE, Fault, Link, Memory, Process, Spared
 from .watch_peers import Database
 
 BOUTS = (1, 4, 15, 30)  # seconds; some are short, since one fault's resync can hide another's loss
-PATIENCE = 90
 LONG = 5 * HEARTBEAT  # so that a watch which stayed `synced` would be too far behind
 SLOW = 1000  # bytes a second for each agent, which is less than most of them are sent
 CROWDS = 5  # the agents are spread over this many processes, each with a link of its own
@@ -36,11 +33,6 @@ def run(seconds, seed):
         return fleet.soak(seconds)
 
 
-def ask(process, order):
-    process.child.send(order)
-    return process.child.readline(PATIENCE)
-
-
 def _prolonged(known, name):
     (fault,) = [fault for fault in known if fault.name == name]
     return [fault._replace(name=f"{name}, for long", weight=fault.weight / 2, at_least=LONG)]
@@ -49,15 +41,14 @@ def _prolonged(known, name):
 class Fleet(ExitStack):
     """The processes, and all that can befall them."""
 
-    def __init__(self, admin, seed, *, agents, crowds=CROWDS, restarts=True):
+    def __init__(self, admin, seed, *, agents, crowds=CROWDS, urls=None, restarts=True):
         super().__init__()
-        self._admin = admin
+        self._admin, self._urls = admin, urls or [admin.url]
         self._chance = random.Random(seed)
-        self._struck = Counter()
-        self._faults = faults.broker_faults(admin.broker, admin, restarts=restarts)
-        self._faults += self._deletions()
-        self._faults += _prolonged(self._faults, "memory alarm")
-        self._agent_faults = []  # struck by a thread of their own, on top of the others
+        self.faults = faults.broker_faults(admin.broker, admin, restarts=restarts)
+        self.faults += self._deletions()
+        self.faults += _prolonged(self.faults, "memory alarm")
+        self._links = itertools.count()
         with ExitStack() as self._stack:
             path = Path(self._stack.enter_context(tempfile.TemporaryDirectory())) / "source.db"
             self.database = Database(path)
@@ -68,22 +59,24 @@ class Fleet(ExitStack):
             ]
             self._publishers = [self._start("publisher", path, seed + n) for n in range(2)]
             for publisher in self._publishers:
-                self._faults += self._endings(publisher)
+                self.faults += self._endings(publisher)
             for crowd in self._crowds:
                 crowd.child.expect("ready", PATIENCE)
             self.push(self._stack.pop_all())
+        self._memory = Memory("one process of agents", self._crowds[0].child.pid)
+        self._memory.sample()
 
     def _start(self, *args):
-        link = self._stack.enter_context(Proxy(self._admin.url))
+        link = self._stack.enter_context(Link(self._urls, next(self._links)))
         command = ["-m", "tests.soak.watch_peers", *args]
-        process = self._stack.enter_context(Process(command, env={"PYAMQPRPC_URL": link.url}))
+        process = self._stack.enter_context(Process(command, env=link.env))
         own = faults.link_faults(link)
         if args[0] == "agents":  # a paused publisher could hold the database's lock
             own += faults.process_faults(process, mortal=False)
             slow = Fault("link slow", 2, link, lambda: link.throttle(SLOW), link.restore, LONG)
-            self._agent_faults += [*own, slow, *_prolonged(own, "process paused")]
+            self.faults += [*own, slow, *_prolonged(own, "process paused")]
         else:
-            self._faults += [fault._replace(weight=fault.weight / 3) for fault in own]
+            self.faults += [fault._replace(weight=fault.weight / 3) for fault in own]
         return process
 
     def _deletions(self):
@@ -112,10 +105,9 @@ class Fleet(ExitStack):
 
         def ending(name, weight, order):
             def begin():
-                if ask(publisher, order) == "spared":
-                    self._struck[name] -= 1
-                else:
-                    publisher.restart()
+                if publisher.ask(order) == "spared":
+                    raise Spared
+                publisher.restart()
 
             return Fault(name, weight, publisher, begin)
 
@@ -124,63 +116,60 @@ class Fleet(ExitStack):
             ending("publisher closed and started again", 2, "close"),
         ]
 
-    def _strike(self, seconds):
-        with ThreadPoolExecutor(1) as pool:
-            chance = random.Random(self._chance.random())
-            on_agents = pool.submit(faults.strike, self._agent_faults, seconds, chance)
-            self._struck.update(faults.strike(self._faults, seconds, self._chance))
-        self._struck.update(on_agents.result())
-
     def _tell_publishers(self, order):
         for publisher in self._publishers:
-            wait_until(lambda: ask(publisher, order) == "ready", PATIENCE)  # noqa: B023
+            wait_until(lambda: publisher.ask(order) == "ready", PATIENCE)  # noqa: B023
+
+    def write(self):
+        self._tell_publishers("write")
+
+    def check_synced(self, wanted):
+        """Start or stop checking that no watch which says `synced` is behind."""
+        for crowd in self._crowds:
+            crowd.ask("look" if wanted else "look away")
 
     def quiet_period(self, patience=PATIENCE):
         """Stop writing, and return what still differs from the source when patience runs out."""
         self._tell_publishers("rest")
+        return faults.await_all_well(self._crowds, patience)
+
+    def recover(self, patience):
+        """Two quiet periods. The second shows a cache that is right but has lost its bindings."""
         deadline = time.monotonic() + patience
-        for crowd in self._crowds:
-            while differences := json.loads(ask(crowd, "check")):
-                if time.monotonic() > deadline:
-                    return differences
-                time.sleep(0.1)
-        return []
+        self._memory.sample()
+        if differences := self.quiet_period(patience):
+            return differences
+        self.write()
+        time.sleep(0.5)
+        return self.quiet_period(deadline - time.monotonic())
 
     def soak(self, seconds):
-        memory = Memory("one process of agents", self._crowds[0].child.pid)
-        end, waits = time.monotonic() + seconds, []
+        end, struck, waits = time.monotonic() + seconds, Counter(), []
         violations = self.quiet_period()
         while not violations and (left := end - time.monotonic()) > 0:
-            self._tell_publishers("write")
-            self._strike(min(self._chance.choice(BOUTS), left))
+            self.write()
+            bout = min(self._chance.choice(BOUTS), left)
+            struck += faults.strike(self.faults, bout, self._chance, lanes=3)
             began = time.monotonic()
-            violations = self.quiet_period()
+            violations = self.recover(PATIENCE)
             waits.append(time.monotonic() - began)
-            if not violations:  # a cache that is right but has lost its bindings shows now
-                self._tell_publishers("write")
-                time.sleep(0.5)
-                violations = self.quiet_period()
-            memory.sample()
-        for process in itertools.chain(self._crowds, self._publishers):
-            if "Traceback" in (log := process.stderr):
-                violations.append(f"an internal error:\n{log[log.index('Traceback') :][:2000]}")
-        if waits:
-            self._report(waits, memory)
-            violations += memory.violations()
-        return violations
+        faults.table("Faults", struck)
+        faults.print_waits("a bout", waits)
+        return violations + self.verdict()
 
-    def _report(self, waits, memory):
-        faults.table("Faults", +self._struck)
+    def verdict(self):
+        """Print what has been checked, and return the violations in the logs and in memory."""
         [(commits,)] = self.database.query("SELECT sum(revision - 1) FROM rows")
         print(f"Commits: {commits:,}")
-        print(
-            f"Bouts: {len(waits)}; until every cache was right: "
-            f"median {statistics.median(waits):.1f} s, longest {max(waits):.1f} s"
-        )
-        checks = [json.loads(ask(crowd, "count")) for crowd in self._crowds]
+        checks = [json.loads(crowd.ask("count")) for crowd in self._crowds]
         print(
             f"Looks at a watch: {sum(each['looks'] for each in checks):,}, of which "
             f"{sum(each['synced'] for each in checks):,} found it synced; it was then at most "
             f"{max(each['behind'] for each in checks):.2f} s behind"
         )
-        print(f"Memory of {memory}")
+        print(f"Memory of {self._memory}")
+        return self._memory.violations() + [
+            f"an internal error:\n{log[log.index('Traceback') :][:2000]}"
+            for process in self._crowds + self._publishers
+            if "Traceback" in (log := process.stderr)
+        ]
