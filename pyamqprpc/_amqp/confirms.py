@@ -10,7 +10,7 @@ from pyamqprpc import _logs
 from pyamqprpc._clock import monotonic
 from pyamqprpc._timings import Timings
 
-from . import frames, refusals
+from . import refusals
 from .channel import Channel
 from .connection import Connection
 from .entities import AT_LIMIT, Refused
@@ -134,17 +134,8 @@ class ConfirmedPublisher:
                 continue
             if guard and is_new:
                 guard.written(message.key)
-            body, deadline = message.body, message.deadline
-            expiration = None if deadline is None else max(0, math.ceil((deadline - now) * 1000))
-            connection.output.frames += frames.publish(
-                channel.number,
-                self._exchange,
-                message.key,
-                message.mandatory,
-                frames.properties(message.persistent, expiration, message.headers),
-                body,
-                connection.body_frame_bytes,
-            )
+            channel.publish(self._exchange, message, now)
+            body = message.body
             self._last_tag += 1
             unconfirmed[self._last_tag] = (message, body)
             self._bytes += len(body)
