@@ -323,3 +323,13 @@ def test_the_liveness_probe_fails_for_a_hung_pod_and_not_for_an_outage(spawn, am
     with amqp_link.outage():
         status, output = pod.liveness()
     assert status == 0 and "Unavailable" in output
+
+
+def test_the_exporter_for_oslo_services_shows_the_metrics_of_another_process(
+    spawn_alone, tmp_path, port
+):
+    env = {"PROMETHEUS_MULTIPROC_DIR": str(tmp_path)}
+    exporter = example("howto/oslo-driver", "9464").replace("9464", f"{port}, '127.0.0.1'")
+    spawn_alone(exporter.replace("signal.pause()", "print(); signal.pause()"), env=env).readline()
+    spawn_alone("import pyamqprpc; pyamqprpc.connect().wait()", env=env)
+    wait_until(lambda: "pyamqprpc_connected 1" in Scrape(port).text)

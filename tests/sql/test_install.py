@@ -15,6 +15,7 @@ from sqlalchemy.dialects import mysql, postgresql, sqlite
 from pyamqprpc import ConfigError, sql
 from pyamqprpc.sql._backend import VERSION
 from tests.kit import Child
+from tests.manual import example
 
 from .models import A, Base, Group, Port, Rule, groups, ports
 from .scene import add, on, on_each_driver, on_postgresql, relayed, relayed_data
@@ -183,19 +184,14 @@ def test_an_alembic_migration_made_from_ddl_goes_up_and_down(db, tmp_path):
             from pyamqprpc import sql
             from tests.sql.models import groups, ports
 
-            revision, down_revision = "first", None
-
-            def upgrade():
-                for statement in sql.ddl(op.get_context().dialect, ports, groups):
-                    op.execute(statement)
-
-            def downgrade():
-                sql.uninstall(op.get_bind(), ports, groups)
+            revision, down_revision, sources = "first", None, [ports, groups]
         """,
     }
     (tmp_path / "versions").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(textwrap.dedent(text))
+    with (tmp_path / "versions/first.py").open("a") as file:
+        file.write(example("howto/migrations", "def upgrade"))
     config = alembic.config.Config()
     config.set_main_option("script_location", str(tmp_path))
 

@@ -14,9 +14,27 @@ import pytest
 import sqlalchemy
 from sqlalchemy.orm import sessionmaker
 
-from pyamqprpc import RemoteError, Resource, rpc
+import pyamqprpc
+from pyamqprpc import RemoteError, Resource, current_request, rpc
+from pyamqprpc.testing import request
 from tests.kit import wait_until
-from tests.manual import EXAMPLES, run_example
+from tests.manual import EXAMPLES, example, run_example
+
+TRACED = """
+import pyamqprpc
+from opentelemetry import trace
+from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
+
+class Printer(SpanProcessor):
+    def on_end(self, span):
+        print(span.kind.name, span.name)
+
+trace.set_tracer_provider(provider := TracerProvider())
+provider.add_span_processor(Printer())
+{recipe}
+bus.serve("ports", type("Ports", (), dict(get=pyamqprpc.rpc(lambda self: None)))())
+bus.client("ports").call("get")
+"""
 
 
 class Ports:
@@ -50,6 +68,66 @@ def test_the_opening_example_of_calls_runs(monkeypatch, memory_url):
 def test_the_stream_example_reads_every_port(memory_bus):
     names = run_example("topics/long-work", "list_ports", bus=memory_bus, rpc=rpc).names
     assert names == [f"port-{number}" for number in range(200)]
+
+
+def test_the_long_method_stops_between_disks_when_its_call_is_cancelled(memory_bus):
+    copied = []
+
+    def copy(disk):
+        copied.append(disk)
+        wait_until(lambda: current_request().cancelled)
+
+    names = {"rpc": rpc, "current_request": current_request, "copy": copy}
+    page = run_example("topics/long-work", "migrate", **names)
+    server = memory_bus.serve("vms", type("Vms", (), {"migrate": page.migrate})())
+    future = memory_bus.client("vms").submit("migrate", disks=["a", "b"])
+    wait_until(lambda: copied)
+    future.cancel()
+    server.close()
+    assert copied == ["a"]
+
+
+def test_the_gather_example_prints_each_servers_answer(memory_bus, capsys):
+    for host in ("h1", "h2"):
+        memory_bus.serve(
+            "agents", type("Agent", (), {"status": rpc(lambda _: "up")})(), server=host
+        )
+    run_example("topics/long-work", "gather", bus=memory_bus)
+    assert sorted(capsys.readouterr().out.splitlines()) == ["h1 up", "h2 up"]
+
+
+def test_the_retry_example_asks_for_a_delay_until_its_device_exists():
+    names = {"rpc": rpc, "current_request": current_request, "pyamqprpc": pyamqprpc}
+    plug = run_example("topics/calls", "Retry", device_exists={"a"}.__contains__, **names).plug
+    with request(is_cast=True):
+        plug(None, "a")
+        with pytest.raises(pyamqprpc.Retry, match="in 2 s"):
+            plug(None, "b")
+
+
+def test_the_example_of_catching_errors_tells_no_server_from_no_answer(memory_bus):
+    released = threading.Event()
+
+    class SlowPorts(Ports):
+        @rpc
+        def bind(self, port_id, host):
+            released.wait(30)
+
+    def call(method, **args):
+        return memory_bus.client("ports", timeout=1 if method == "bind" else 30).call(
+            method, **args
+        )
+
+    names = {"pyamqprpc": pyamqprpc, "ports": SimpleNamespace(call=call), "port_id": 1, "host": "h"}
+    assert run_example("topics/failures", "try:", **names).port is None
+    memory_bus.serve("ports", SlowPorts())
+    assert run_example("topics/failures", "try:", **names).port == {"id": 1}
+    released.set()
+
+
+def test_the_tracing_recipe_makes_a_span_on_both_sides(spawn_alone):
+    child = spawn_alone(TRACED.format(recipe=example("howto/middleware", "otel")))
+    assert child.readlines() == ["SERVER ports/get", "CLIENT ports/get"]
 
 
 def test_the_token_check_lets_only_the_token_through(howto, memory_bus, control_plane):
