@@ -148,6 +148,7 @@ class Bus:
         list_ids: ListIds | None = None,
         model: type[Data] | None = None,
         on_change: Callable[[Change[Data]], object] | None = None,
+        report_unsubscribed: bool = False,
         everything: bool = False,
         audit: float | None = 900,
     ) -> Watch[Data]:
@@ -157,10 +158,13 @@ class Bus:
         :param list_ids: The same for listing ids, which labels and ``everything`` need.
         :param model: The class of each resource's ``data``, converted as for an :class:`Api`.
         :param on_change: Called with each :class:`Change`, one at a time, on a thread of its own.
+        :param report_unsubscribed: Tell ``on_change`` of each resource that leaves the cache by
+            ``unsubscribe``, as if it had been deleted.
         :param everything: Follow the whole type, with no need to subscribe.
         :param audit: Seconds between checks against the source, or ``None`` for no checks.
         """
         _checks.functions(fetch=fetch, list_ids=list_ids, on_change=on_change)
+        _checks.choice("report_unsubscribed", report_unsubscribed, (False, True))
         _checks.choice("everything", everything, (False, True))
         if audit is not None:
             _checks.seconds("audit", audit)
@@ -173,7 +177,7 @@ class Bus:
             raise ConfigError("a watch with everything=True and fetch= needs list_ids= too")
         lifecycle = self._lifecycle
         with lifecycle.adding():
-            options = (on_change, everything, audit)
+            options = (on_change, report_unsubscribed, everything, audit)
             part = lifecycle.add(
                 Watch(lifecycle.event_queue, route, reader, *options, lifecycle.close_part)
             )

@@ -5,7 +5,6 @@ start before the server, and outlives any outage.
 """
 
 import sys
-import threading
 from pathlib import Path
 from urllib.parse import quote
 
@@ -18,8 +17,9 @@ from pyamqprpc import Change
 class Agent:
     def __init__(self, bus: pyamqprpc.Bus, host: str, folder: Path) -> None:
         self.folder = folder
-        self.lock = threading.Lock()  # guards the groups' files: each watch has its own thread
-        self.groups = bus.watch("groups", model=Group, on_change=self.apply_group)
+        self.groups = bus.watch(
+            "groups", model=Group, on_change=self.apply_group, report_unsubscribed=True
+        )
         self.ports = bus.watch("ports", model=Port, on_change=self.apply_port)
         self.ports.subscribe(host=host)  # also ports that are made or moved here later
 
@@ -32,21 +32,14 @@ class Agent:
         else:
             self.file(change.id, "port").unlink(missing_ok=True)
         if change.old:
-            self.release_group(change.old.data.group_id)
-
-    def release_group(self, id: str) -> None:
-        with self.lock:
-            self.groups.unsubscribe(id)
-            if id not in self.groups.snapshot():  # that was its last port
-                self.file(id, "group").unlink(missing_ok=True)
+            self.groups.unsubscribe(change.old.data.group_id)
 
     def apply_group(self, change: Change[Group]) -> None:
-        file = self.file(change.id, "group")
-        with self.lock:
-            if change.new and change.id in self.groups.snapshot():
-                file.write_text(f"{change.id} allows {change.new.data.open_ports}\n")
-            else:
-                file.unlink(missing_ok=True)
+        if change.new:
+            rules = f"{change.id} allows {change.new.data.open_ports}\n"
+            self.file(change.id, "group").write_text(rules)
+        else:  # it was deleted, or its last port has gone
+            self.file(change.id, "group").unlink(missing_ok=True)
 
     def remove_leftovers(self) -> None:
         """Remove the files of what vanished while no agent was running."""

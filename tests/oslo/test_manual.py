@@ -11,10 +11,11 @@ from tests.manual import example, run_example
 from .kit import STOCK, new_conf
 
 
-def test_the_line_of_config_chooses_the_driver(tmp_path):
+def test_the_line_of_config_chooses_the_driver(amqp_url, tmp_path):
     file = tmp_path / "service.conf"
-    file.write_text(example("howto/oslo-driver", "transport_url").replace("@mq", "@127.0.0."))
-    transport = oslo_messaging.get_rpc_transport(new_conf(file))  # it connects only when used
+    before_hosts = example("howto/oslo-driver", "transport_url").partition("://")[0]
+    file.write_text(f"{before_hosts}://{amqp_url.partition('://')[2]}")
+    transport = oslo_messaging.get_rpc_transport(new_conf(file))
     assert isinstance(transport._driver, Driver)
     transport.cleanup()
 

@@ -24,7 +24,10 @@ def test_the_watch_that_replaces_a_polling_loop_drives_the_firewall(scene):
     del source.rows["web"]
     publisher.delete("web")
     wait_until(lambda: applied == [[80], [443], []])
+    publisher.update(source.put("web", [22]))
+    wait_until(lambda: applied[3:] == [[22]])
     agent.port_removed({"security_groups": ["web"]})
+    wait_until(lambda: applied[3:] == [[22], []])
     assert agent.watch.snapshot() == {}
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import queue
+import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,8 @@ import pytest
 
 from pyamqprpc import Change, Closed, rpc
 from tests.kit import wait_until
+
+from .scene import Source
 
 
 def test_a_slow_handler_runs_alone_and_skips_to_the_newest_state(scene):
@@ -142,6 +145,71 @@ def test_wait_handled_ends_when_the_failing_id_is_unsubscribed_or_the_watch_clos
         waiting = pool.submit(watch.wait_handled)
         watch.close()
         assert isinstance(waiting.exception(30), Closed)
+
+
+def test_report_unsubscribed_gives_a_removal_for_what_nothing_covers_any_more(scene):
+    a, b = (scene.source.put(id, host="h1") for id in "ab")
+    c = scene.source.rows["c"]
+    watch = scene.watch("accd", labels=[{"host": "h1"}], report_unsubscribed=True)
+
+    def reported(*ids, **label):
+        scene.changes.clear()
+        watch.unsubscribe(*ids, **label)
+        assert watch.wait_handled()
+        return scene.changes
+
+    assert reported("c", "d", "unknown") == []  # c has two subscriptions, and d does not exist
+    assert reported("c") == [Change("c", c, None)]
+    assert reported(host="h1") == [Change("b", b, None)]
+    assert reported("a") == [Change("a", a, None)]
+
+
+def test_a_reported_unsubscribe_waits_its_turn_and_skips_what_was_never_reported(scene):
+    release, changes, first = threading.Event(), [], dict(scene.source.rows)
+    watch = scene.watch(
+        "a",
+        on_change=lambda change: (changes.append(change), release.wait(30)),
+        report_unsubscribed=True,
+    )
+    wait_until(lambda: changes)
+    newer = scene.update("a")
+    watch.subscribe("b")
+    wait_until(lambda: watch.snapshot() == {"a": newer, "b": first["b"]})
+    watch.unsubscribe("a", "b")
+    assert not watch.wait_handled(0.05)
+    release.set()
+    assert watch.wait_handled()
+    assert changes == [Change("a", None, first["a"]), Change("a", first["a"], None)]
+
+
+def test_with_report_unsubscribed_a_failing_handler_ends_equal_to_the_cache(memory_bus):
+    source, applied, wrong = Source(), {}, []
+    choices, failures = random.Random(1), random.Random(2)
+
+    def on_change(change):
+        if failures.random() < 0.1:
+            raise OSError("the firewall is busy")
+        if applied.pop(change.id, None) != change.old:
+            wrong.append(change)
+        if change.new:
+            applied[change.id] = change.new
+
+    publisher = memory_bus.publisher("groups", **source.functions)
+    watch = memory_bus.watch("groups", on_change=on_change, report_unsubscribed=True)
+    for step in range(1, 301):
+        id, host = choices.choice("abcd"), choices.choice(["h1", "h2"])
+        match choices.choice([publisher.update, watch.subscribe, *[watch.unsubscribe] * 2]):
+            case publisher.update:
+                publisher.update(source.put(id, host=host))
+            case change if choices.random() < 0.5:
+                change(id)
+            case change:
+                change(host=host)
+        if step % 5 == 0:
+            assert watch.wait_synced()
+        if step % 50 == 0:
+            wait_until(lambda: watch.wait_handled() and applied == watch.snapshot())
+    assert not wrong
 
 
 def test_functions_that_are_falsy_are_still_called(scene):

@@ -10,7 +10,7 @@ from pyamqprpc._clock import monotonic
 from pyamqprpc._errors import CallTimeout, Closed, ConfigError, NotSubscribed
 from pyamqprpc._push.events import Route
 from pyamqprpc._push.labels import EVERYTHING, LabelValue, Selector, Target, as_label
-from pyamqprpc._push.resource import Change, Data, Id, Resource, as_id
+from pyamqprpc._push.resource import Change, Data, Id, Resource, Value, as_id
 
 from .cache import Cache
 from .event_queue import EventQueue
@@ -38,6 +38,7 @@ class Watch(Generic[Data]):
         route: Route,
         reader: Reader,
         on_change: Callable[[Change[Data]], object] | None,
+        report_unsubscribed: bool,
         everything: bool,
         audit: float | None,
         close: Callable[["Watch[Any]", float | None], None],
@@ -47,6 +48,7 @@ class Watch(Generic[Data]):
         self._io = io = event_queue.io
         self._route = route
         self._reader = reader
+        self._report_unsubscribed = report_unsubscribed
         self._everything = everything
         self._close = close
         self._progress = threading.Condition(lock)
@@ -89,15 +91,20 @@ class Watch(Generic[Data]):
     def unsubscribe(self, /, *ids: Id, **label: LabelValue) -> None:
         """Undo one subscribe of each id, or of a label.
 
-        What nothing covers any more leaves the cache, with no call of ``on_change``.
+        What nothing covers any more leaves the cache. ``on_change`` is told of that only if the
+        watch has ``report_unsubscribed``.
         """
         targets: list[Target] = [*map(as_id, ids), *self._one_selector(label)]
         with self._open():
+            held = self._held_under(targets) if self._report_unsubscribed else {}
             gone = [] if self._everything else self._cache.unsubscribe(targets, monotonic())
-            if self._notifier:
+            if notifier := self._notifier:
                 for id in gone:
-                    self._notifier.changes.forget(id, self._cache.store.selects)
-                self._notifier.handled.notify_all()
+                    if not self._report_unsubscribed:
+                        notifier.changes.forget(id, self._cache.store.selects)
+                    elif id in held:
+                        notifier.note(id, held[id], None)
+                notifier.handled.notify_all()
             self._progress.notify_all()
             self._io.soon(self._syncer.advance)
         self._io.pace()
@@ -205,6 +212,16 @@ class Watch(Generic[Data]):
                 self._io.soon(self._event_queue.remove, self._syncer)
                 self._io.soon(self._stopped.set)
         self._reader.remote.close()
+
+    def _held_under(self, targets: list[Target]) -> dict[str, Value]:
+        """The cached values of these ids and labels. The caller holds the lock."""
+        store, held = self._cache.store, dict[str, Value]()
+        for target in targets:
+            if isinstance(target, Selector):
+                held.update(store.values([target]))
+            elif (entry := store.entries.get(target)) and entry.value:
+                held[target] = entry.value
+        return held
 
     def _one_selector(self, label: Mapping[str, object]) -> list[Selector]:
         if len(label) > 1:
