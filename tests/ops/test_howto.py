@@ -202,28 +202,20 @@ def test_flask_under_uwsgi_calls_relays_and_closes_in_good_order(
     assert not wills()  # a worker that was killed would leave its own for 10 s
 
 
-DJANGO_AGENT = """
-import pyamqprpc
-
-bus = pyamqprpc.connect()
-{recipe}
-bus.wait()
-"""
-
-
 @pytest.mark.slow
 def test_django_serves_publishes_and_calls_and_outlives_its_connections(spawn, gunicorn, port):
     with Postgres() as postgres:
         env = {"PGHOST": "127.0.0.1", "PGPORT": str(postgres.port), "PGPASSWORD": postgres.password}
         env |= {"PGUSER": "postgres", "PGDATABASE": "postgres"}
-        env["DJANGO_SETTINGS_MODULE"] = "settings"
         manage = DJANGO / "manage.py"
         no_broker = env | {"PYAMQPRPC_URL": "not a URL"}
         assert spawn(manage, "migrate", env=no_broker).wait(60) == 0
+        tests = spawn(manage, "test", env=no_broker, cwd=DJANGO)
+        assert tests.wait(90) == 0 and "Ran 1 test" in tests.stderr
         postgres.execute("INSERT INTO fleet_site VALUES (1, 'Oslo'), (2, 'Lima')")
         server = spawn(manage, "serve", env=env)
-        web = gunicorn("django.core.wsgi:get_wsgi_application()", DJANGO, env)
-        agent = spawn(DJANGO_AGENT.format(recipe=example("howto/django", "subscribe")), cwd=DJANGO)
+        web = gunicorn("wsgi", DJANGO, env | {"GUNICORN_CMD_ARGS": "--preload"})
+        agent = spawn(example("howto/django", "subscribe"), cwd=DJANGO)
         server.expect("serving", 60)
         wait_until(lambda: booted_workers(web))
 

@@ -133,8 +133,8 @@ def test_the_tracing_recipe_makes_a_span_on_both_sides(spawn_alone):
 def test_the_token_check_lets_only_the_token_through(howto, memory_bus, control_plane):
     tokens = {"add_token": control_plane("api").add_token}
     tokens["check_token"] = control_plane("server").check_token
-    agent = howto("check_token", Ports=Ports, **tokens).agent_bus
-    assert agent.client("ports").call("get", port_id=1) == {"id": 1}
+    ports = howto("check_token", Ports=Ports, **tokens).ports
+    assert ports.call("get", port_id=1) == {"id": 1}
     for context in ({}, {"token": "wröng\ud800"}, {"token": ["s3cret"]}):
         with pytest.raises(RemoteError, match="PermissionError: bad token"):
             memory_bus.client("ports", context=context).call("get", port_id=1)

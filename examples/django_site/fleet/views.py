@@ -20,6 +20,10 @@ def add_device(request, site_id):
         device = fleet().call(Fleet.add_device, request.POST["name"], site_id)
     except SiteNotFound as error:
         return JsonResponse({"error": str(error)}, status=404)
+    except pyamqprpc.NotExecuted:
+        return JsonResponse({"error": "nothing was added; try again"}, status=503)
+    except pyamqprpc.OutcomeUnknown:
+        return JsonResponse({"error": "the device may have been added"}, status=504)
     return JsonResponse({"id": device.id}, status=201)
 
 
