@@ -1,4 +1,4 @@
-"""The shape of the package: what may import what, and where pika and RabbitMQ may show."""
+"""The shape of the package: what may import what, and where pika and the brokers may show."""
 
 import ast
 import graphlib
@@ -73,5 +73,33 @@ def test_every_module_logs_through_the_librarys_own_loggers():
     assert modules_matching(r"getLogger\(__name__") <= {"pyamqprpc._logs"}
 
 
-def test_only_the_dialect_names_rabbitmqs_arguments():
-    assert modules_matching(r'"x-(?!pyamqprpc)|"CC"') == {"pyamqprpc._amqp.rabbitmq"}
+def test_only_the_dialects_name_a_brokers_arguments():
+    dialects = {"pyamqprpc._amqp.rabbitmq", "pyamqprpc._amqp.qpid"}
+    assert modules_matching(r'"x-(?!pyamqprpc)|"CC"') == dialects
+
+
+def test_only_the_choice_of_dialect_uses_that_of_qpid():
+    def is_qpid(name):
+        return name.startswith("pyamqprpc._amqp.qpid")
+
+    users = {name for name in SOURCES if any(map(is_qpid, IMPORTS[name])) and not is_qpid(name)}
+    assert users == {"pyamqprpc._amqp.dialects"}
+
+
+def test_nothing_outside_the_dialects_asks_which_broker_it_is():
+    """The broker's name may be handed to a dialect, or be shown. No other code may look into it."""
+    dialects = ("pyamqprpc._amqp.dialects", "pyamqprpc._amqp.rabbitmq", "pyamqprpc._amqp.qpid")
+    uses = set()
+    for name in [name for name in SOURCES if not name.startswith(dialects)]:
+        for parent in ast.walk(ast.parse(SOURCES[name].read_text())):
+            for node in ast.iter_child_nodes(parent):
+                word = getattr(node, "attr", getattr(node, "id", ""))
+                if re.search("^product$|(?i:qpid)", word) and isinstance(node.ctx, ast.Load):
+                    uses.add(ast.unparse(getattr(parent, "func", parent)))
+    assert uses == {
+        "dialects.connection_class",
+        "dialects.is_supported",
+        "rabbitmq.needs_persistent_requests",
+        "Finding",
+        "connection.transport.product if connection else 'unknown'",
+    }

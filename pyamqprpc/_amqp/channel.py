@@ -130,6 +130,11 @@ class Channel:
             self._send(spec.Queue.Bind(0, queue, exchange, key, nowait=True))
         return self._request(spec.Queue.Bind(0, queue, exchange, keys[-1]))
 
+    def declare_sentinel(self, sentinel: Exchange, exchange: str) -> Promise[Any]:
+        """Declare an auto-delete exchange that cannot outlive another."""
+        self.declare_exchange(sentinel)
+        return self.bind_exchange(exchange, sentinel.name)
+
     def bind_exchange(self, destination: str, source: str) -> Promise[Any]:
         return self._request(spec.Exchange.Bind(0, destination, source, ""))
 
@@ -320,8 +325,7 @@ class Channel:
         if method.NAME == "Channel.Close":
             answer = spec.Channel.CloseOk()  # type: ignore[no-untyped-call, unused-ignore]
             self._output.frames.append(frames.method(self.number, answer))
-            text = method.reply_text  # pika leaves it as bytes if it was cut within a character
-            text = text.decode(errors="replace") if isinstance(text, bytes) else text
+            text = frames.reply_text(method)
             refusal = Refused(AT_LIMIT if rabbitmq.is_limit(text) else method.reply_code, text)
             if self.error:  # it crossed our own close, which may or may not be answered
                 self.closed.resolve(None)

@@ -21,7 +21,7 @@ from pyamqprpc._settings import Settings
 from pyamqprpc._url import Address
 from pyamqprpc._version import __version__
 
-from . import pika_adapter, rabbitmq
+from . import dialects, pika_adapter, rabbitmq
 from .entities import Queue
 from .transport import Transport, Wakeup
 
@@ -30,7 +30,7 @@ _TLS_REFUSAL = re.compile(
     r"\[SSL(?!: (UNEXPECTED_EOF|TLSV1_ALERT_INTERNAL_ERROR|TLSV1_ALERT_USER_CANCELLED))"
 )
 _HINTS = {
-    "^AuthenticationError": "the broker does not offer that login method",
+    "^AuthenticationError": "the broker does not offer that login method, or only over TLS",
     "WRONG_VERSION_NUMBER|record layer failure": "does that port speak TLS?",
     "CERTIFICATE_REQUIRED|ALERT_UNKNOWN_CA|ALERT_BAD_CERT": "it needs a good client certificate",
     r"^(IncompatibleProtocol|FrameTooLarge)Error(?!.*\[SSL)": "does that port want TLS?",
@@ -215,7 +215,7 @@ class _Race:
             self._fault = error
         cause = _explain(error)
         self._failures[f"{host}: {cause}"] = None
-        if rabbitmq.is_limit(cause):
+        if dialects.is_full(cause):
             self._kinds.add(Failure.FULL)
         elif _is_refusal(error, cause):
             self._kinds.add(Failure.REFUSED)
@@ -234,7 +234,7 @@ def _unwrap(error: Any) -> Any:
 
 def _is_refusal(error: Exception, cause: str) -> bool:
     no_such_login = isinstance(error, AuthenticationError)
-    return no_such_login or rabbitmq.refuses_login(cause) or bool(_TLS_REFUSAL.search(cause))
+    return no_such_login or dialects.refuses_login(cause) or bool(_TLS_REFUSAL.search(cause))
 
 
 def _explain(error: Exception) -> str:

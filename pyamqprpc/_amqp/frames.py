@@ -35,6 +35,11 @@ def read_method(payload: bytes) -> Any:
     return call
 
 
+def reply_text(close: Any) -> str:
+    text = close.reply_text  # pika leaves it as bytes if it was cut within a character
+    return text.decode(errors="replace") if isinstance(text, bytes) else str(text)
+
+
 def read_deliver(payload: bytes) -> tuple[bytes, int, bool, bytes, bytes]:
     """The consumer's and the delivery's tag, the redelivered flag, the exchange and the key."""
     at = 5 + payload[4]

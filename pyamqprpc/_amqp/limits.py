@@ -1,10 +1,11 @@
-"""The broker's limits on channels and consumers. No I/O, threads or clock."""
+"""The limits and refusals over which a broker hangs up. No I/O, threads or clock."""
 
 import math
 
 from pyamqprpc._backoff import backoff
 
 from . import rabbitmq
+from .entities import Refused
 
 # A limit is forgotten after a while, since it may have been lifted; later each time that it recurs.
 FIRST_REMEMBERED, LONGEST_REMEMBERED = 60.0, 900.0
@@ -21,9 +22,11 @@ class Limits:
 
     def __init__(self) -> None:
         self.reason = ""  # the broker's words
+        self.has_refusals = False
         self._channels = self._consumers = math.inf
         self._learnt_at = self._until = -math.inf
         self._times = 0
+        self._refusals: dict[bytes, tuple[Refused, float]] = {}  # by request; and until when
 
     def channels(self, now: float) -> float:
         """How many one connection may have."""
@@ -32,6 +35,16 @@ class Limits:
     def consumers(self, now: float) -> float:
         """How many one channel may have."""
         return self._consumers if now < self._until else math.inf
+
+    def refusal(self, request: bytes, now: float) -> Refused | None:
+        """The broker's answer, if it has lately hung up over this request."""
+        refusal, until = self._refusals.get(request, (None, now))
+        return Refused(refusal.code, str(refusal)) if refusal and now < until else None
+
+    def learn_refusal(self, request: bytes, refusal: Refused, now: float) -> None:
+        self._refusals = {key: each for key, each in self._refusals.items() if now < each[1]}
+        self._refusals[request] = (refusal, now + FIRST_REMEMBERED)
+        self.has_refusals = True
 
     def learn(self, reason: str, channels_open: int, now: float) -> bool:
         """A connection has ended for this reason. Returns whether that was a limit."""

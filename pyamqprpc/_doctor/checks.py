@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Callable, Generator, Iterator
 from typing import Literal, NamedTuple
 
-from pyamqprpc._amqp import rabbitmq
+from pyamqprpc._amqp import dialects, rabbitmq
 from pyamqprpc._amqp.channel import Channel
 from pyamqprpc._amqp.connection import Connection
 from pyamqprpc._amqp.dial import declare_on_own_connection
@@ -36,7 +36,7 @@ FILLER = b" " * 510 + b"{}"
 LEFTOVERS_EXPIRE = 60.0  # should this process be killed
 
 _ADVICE = {
-    ACCESS_REFUSED: 'grant it with "rabbitmqctl set_permissions"; the manual has the patterns',
+    ACCESS_REFUSED: "grant it (rabbitmqctl set_permissions, or an ACL rule); see the manual",
     AT_LIMIT: "raise that limit, or free what is not in use",
 }
 _EXEMPT = "change the policy's pattern, so that it leaves out the library's names"
@@ -60,7 +60,7 @@ class Doctor:
         self._messages = messages
         self._id = id = uuid.uuid4().hex
         self._key = f"{topic}.doctor-{id}"  # as of a named server
-        self._exchange = Exchange(f"{settings.exchange}.doctor-{id}", "topic", True, True)
+        self._exchange = Exchange(f"{settings.exchange}.doctor-{id}.x", "topic", True, True)
         self._expiry = rabbitmq.expires(seconds + LEFTOVERS_EXPIRE)
         classic = rabbitmq.queue_type(quorum=False) | self._expiry
         self._queues = [
@@ -99,9 +99,9 @@ class Doctor:
     def _version(self) -> Finding:
         connection = self._probe.io.connection
         product = connection.transport.product if connection else "unknown"
-        if rabbitmq.is_supported(product):
+        if dialects.is_supported(product):
             return Finding("version", "ok", product)
-        return Finding("version", "warning", product, "use RabbitMQ 3.10 or later")
+        return Finding("version", "warning", product, f"use {dialects.SUPPORTED}")
 
     def _publishing(self) -> Iterator[Finding]:
         try:

@@ -63,5 +63,4 @@ async def _declare(io: IOThread, connection: Connection, route: Route, lost: boo
 async def _bind_sentinel(connection: Connection, route: Route) -> None:
     """This comes after the notice, so that if we die in between, the next publisher sends one."""
     with connection.channel() as channel:
-        channel.declare_exchange(route.sentinel)
-        await channel.bind_exchange(route.exchange.name, route.sentinel.name)
+        await channel.declare_sentinel(route.sentinel, route.exchange.name)

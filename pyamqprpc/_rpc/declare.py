@@ -45,7 +45,8 @@ async def ensure_queue(
         return
     if not queue.durable or await _oslo_would_fall_back(connection, queue, source):
         transient = queue._replace(durable=False)
-        if not await _transient_is_forbidden(io, connection, transient):
+        may_forbid = connection.may_forbid_transient_queues
+        if not (may_forbid and await _transient_is_forbidden(io, connection, transient)):
             queue = transient
         elif not queue.durable:
             advice = 'pass queues="durable" or queues="quorum"'

@@ -48,6 +48,9 @@ class Republisher:
         assert job.consumer
         copy = _Copy(job, job.consumer.queue.name, job.delivery.body)
         copy.deadline = job.expires if job.expires < math.inf else None
+        # A call must not outlast a restart, after which not every broker flags it as redelivered.
+        connection = self._io.connection
+        copy.persistent = job.is_cast or not connection or connection.needs_persistent_requests
         copy.headers = ((ATTEMPTS, job.attempts), (RETURNS, job.returns))
         self._send(self._io.default_exchange, copy)
 
@@ -60,13 +63,18 @@ class Republisher:
             return outcome is PublishOutcome.FORBIDDEN
 
         assert job.consumer
-        queue = topology.delay_queue(self._topic, job.consumer.queue.name, seconds, self._flags)
+        own_queue, connection = job.consumer.queue.name, self._io.connection
         body = wire.rewrite(
             job.delivery.body, _unique_id=uuid.uuid4().hex, _attempt=job.attempt + 1
         )
-        copy = _Copy(job, queue.name, body)
-        copy.deadline = monotonic() + seconds
-        self._send(self._publisher(queue), copy, on_failure)
+        copy, publisher = _Copy(job, own_queue, body), self._io.default_exchange
+        if connection:  # else the job is revoked, and its copy is never written
+            copy.headers = connection.hold_for(seconds)
+            if not copy.headers:
+                queue = topology.delay_queue(self._topic, own_queue, seconds, self._flags)
+                copy.key, copy.deadline = queue.name.encode(), monotonic() + seconds
+                publisher = self._publisher(queue)
+        self._send(publisher, copy, on_failure)
 
     def park(self, job: Job, why: str, has_run: bool) -> None:
         def on_failure(outcome: PublishOutcome, reason: str) -> bool:

@@ -1,0 +1,122 @@
+"""A connection to Qpid that behaves as one to RabbitMQ does."""
+
+import itertools
+import math
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from pika import spec
+
+from pyamqprpc import _logs
+from pyamqprpc._amqp import frames, qpid
+from pyamqprpc._amqp.channel import Channel, Delivery
+from pyamqprpc._amqp.connection import Borrower, Connection
+from pyamqprpc._amqp.entities import ACCESS_REFUSED, NOT_FOUND, Refused
+from pyamqprpc._amqp.message import Headers
+from pyamqprpc._amqp.tasks import Promise, Timer
+from pyamqprpc._clock import monotonic
+
+from .channel import QpidChannel
+from .clock import BrokerClock
+
+_log = _logs.get(__name__)
+
+READ_CLOCK_EVERY = 60.0
+_CLOSE = spec.Connection.Close.INDEX.to_bytes(4, "big")
+_FOR_ONE_REQUEST = (ACCESS_REFUSED, qpid.NOT_ALLOWED, qpid.INVALID_ARGUMENT)
+
+
+class QpidConnection(Connection):
+    """Only the I/O thread uses it, though any thread may read ``blocked`` and ``heard_at``."""
+
+    may_forbid_transient_queues = False
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.broker_clock = BrokerClock(time.time(), monotonic())
+        self.serials: Iterator[int] = itertools.count()
+        self._stopped: set[Channel] = set()  # those on which the broker has stopped the flow
+        self._clock_is_read: Promise[None] = Promise()
+        self._reading = Timer(self.clock, self._read_clock)
+        self._checking = Timer(self.clock, self._check_queues)
+        self._read_clock()
+        self._check_queues()
+
+    def _new_channel(self, number: int) -> Channel:
+        return QpidChannel(self, number, self.output, self.clock, self._limits, self._release)
+
+    @property
+    def _qpid_channels(self) -> list[QpidChannel]:
+        return [each for each in self._channels.values() if isinstance(each, QpidChannel)]
+
+    async def wait_for_channel(self, borrower: Borrower | None = None) -> Channel:
+        await self._clock_is_read  # every publisher comes this way
+        return await super().wait_for_channel(borrower)
+
+    def hold_for(self, seconds: float) -> Headers:
+        return ((qpid.NOT_BEFORE, self.broker_clock.millis_at(monotonic() + seconds)),)
+
+    async def delete_queue(self, name: str) -> None:
+        try:
+            await super().delete_queue(name)
+        except Refused as refusal:
+            if refusal.code != NOT_FOUND:
+                raise
+
+    def dispose(self) -> None:
+        self._reading.cancel()
+        self._checking.cancel()
+        self._stopped.clear()
+        super().dispose()
+
+    def _check_queues(self) -> None:
+        self._checking.set_in(self._timings.queue_check)
+        for channel in self._qpid_channels:
+            channel.check_queues()
+
+    def _read_clock(self) -> None:
+        def on_delivery(delivery: Delivery) -> None:
+            properties: Any = spec.BasicProperties()
+            properties.decode(delivery.properties)
+            self.broker_clock.read(properties.timestamp, asked_at, monotonic())
+            channel.close()
+
+        def on_close(error: Refused) -> None:
+            if error.code:
+                _log.warning("cannot read the broker's clock, so ours must agree: %s", error)
+            self._clock_is_read.resolve(None)
+
+        self._reading.set_in(READ_CLOCK_EVERY)
+        if len(self._channels) < self._most_channels:
+            channel, asked_at = self.channel(), monotonic()
+            channel.on_close = on_close
+            # Not as a `QpidChannel` does it, since that is no queue that could be checked.
+            Channel.consume(channel, qpid.CLOCK_SOURCE, on_delivery, auto_ack=True)
+
+    def on_flow(self, channel: Channel, active: bool) -> None:
+        """Qpid stops the flow of channels where RabbitMQ blocks the connection."""
+        if active:
+            self._stopped.discard(channel)
+        else:
+            self._stopped.add(channel)
+        self._on_blocked("its store or a queue is full" if self._stopped else None)
+
+    def _release(self, channel: Channel) -> None:
+        super()._release(channel)
+        if channel in self._stopped:
+            self.on_flow(channel, True)
+
+    def _receive_control(self, frame: bytes) -> None:
+        """Qpid hangs up over a request where RabbitMQ would close its channel. Tell who made it.
+
+        It has by then answered all that came before, so that is the oldest one of its kind.
+        """
+        if frame[7:11] == _CLOSE:
+            close = frames.read_method(frame[7:-1])
+            # It checks a message after its last frame, and by then names no method.
+            method = close.class_id << 16 | close.method_id or spec.Basic.Publish.INDEX
+            waiting = {each.oldest_unanswered(method): each for each in self._qpid_channels}
+            if close.reply_code in _FOR_ONE_REQUEST and min(waiting, default=math.inf) < math.inf:
+                waiting[min(waiting)].refused(method, close.reply_code, frames.reply_text(close))
+        super()._receive_control(frame)
