@@ -7,7 +7,10 @@ PINS ?=
 ARGS ?=
 BROKER ?=
 
-ifneq ($(BROKER),)
+ifeq ($(BROKER),qpid)
+export PYAMQPRPC_QPID_LIB := $(or $(shell .ci/install-qpid),$(error cannot set up BROKER=qpid))
+override undefine PYAMQPRPC_URL
+else ifneq ($(BROKER),)
 export PYAMQPRPC_RABBITMQ_BIN := \
 	$(or $(shell .ci/install-rabbitmq4 $(BROKER)),$(error cannot set up BROKER=$(BROKER)))
 override undefine PYAMQPRPC_URL
@@ -15,10 +18,10 @@ endif
 
 .PHONY: demo test test-slow test-openstack lint docs soak bench dashboard broker prometheus postgres
 
-demo: $(VENV)/demo/ready $(if $(PYAMQPRPC_URL),,broker)
+demo: $(VENV)/demo/ready $(if $(PYAMQPRPC_URL)$(PYAMQPRPC_QPID_LIB),,broker)
 	@$(WITH_BROKER) $(VENV)/demo/bin/python examples/control_plane/demo.py $(ARGS)
 
-test: $(VENV)/test/ready broker prometheus postgres
+test: $(VENV)/test/ready $(if $(PYAMQPRPC_QPID_LIB),,broker prometheus postgres)
 	$(VENV)/test/bin/python -m pytest -n $(WORKERS) --dist loadgroup -m "not slow" $(ARGS)
 
 test-slow: $(VENV)/test/ready broker prometheus postgres

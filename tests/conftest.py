@@ -1,5 +1,6 @@
 """The suite's fixtures, on top of those that users get."""
 
+import os
 import signal
 from contextlib import ExitStack, contextmanager
 
@@ -9,9 +10,14 @@ from hypothesis import HealthCheck, settings
 from pyamqprpc import _logs, _timings
 from pyamqprpc.testing import Proxy
 from pyamqprpc.testing._broker import find_backend
+from pyamqprpc.testing._qpid import LIB_VARIABLE
 from tests.kit import Admin, Certificates, Child, Cluster, impatient_listener
+from tests.kit.qpid import QpidAdmin
 
-pytest_plugins = ["pyamqprpc.testing.plugin"]
+ON_QPID = bool(os.environ.get(LIB_VARIABLE))
+
+pytest_plugins = ["pyamqprpc.testing.plugin", *["tests.qpid.plugin"] * ON_QPID]
+collect_ignore = [] if ON_QPID else ["qpid"]
 
 # The same examples on every run, and no verdict that depends on how busy the machine is.
 settings.register_profile(
@@ -71,7 +77,7 @@ def any_connect(request):
 @pytest.fixture
 def admin(amqp_broker, amqp_url):
     """An operator's view of this test's vhost."""
-    with Admin(amqp_broker, amqp_url) as admin:
+    with (QpidAdmin if ON_QPID else Admin)(amqp_broker, amqp_url) as admin:
         yield admin
 
 

@@ -8,13 +8,13 @@ import signal
 import subprocess
 import sys
 
-from . import Broker, BrokerError
+from . import BrokerError
+from ._qpid import chosen_broker
 
 
 def main(command: list[str]) -> int:
-    with Broker() as broker:
-        version = ".".join(map(str, broker.version))
-        print(f"RabbitMQ {version} is running on port {broker.port}.", file=sys.stderr)
+    with chosen_broker() as broker:
+        print(f"{broker.product} is running on port {broker.port}.", file=sys.stderr)
         child = subprocess.Popen(command, env={**os.environ, "PYAMQPRPC_URL": broker.url})
         # The command gets Ctrl-C from the terminal, and may need the broker while it closes.
         signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -89,6 +89,11 @@ class Broker:
         text = self.eval("list_to_binary(rabbit_misc:version())")
         return tuple(int(number) for number in re.findall(r"\d+", text)[:3])
 
+    @property
+    def product(self) -> str:
+        """The running broker's name and version."""
+        return f"RabbitMQ {'.'.join(map(str, self.version))}"
+
     def start(self) -> None:
         """Start the node unless it is running, and return once it serves clients."""
         earlier = len(self.log())

@@ -86,10 +86,10 @@ class LocalNode:
         return self._server is not None and self._server.poll() is None
 
     def stop(self) -> None:
-        _end(self._server, signal.SIGTERM)
+        end(self._server, signal.SIGTERM)
 
     def kill(self) -> None:
-        _end(self._server, signal.SIGUSR1)
+        end(self._server, signal.SIGUSR1)
 
     def log(self) -> str:
         return (self._folder / "log").read_text(errors="replace")
@@ -103,7 +103,7 @@ class LocalNode:
 
     def _start_epmd(self, cleanup: ExitStack) -> None:
         epmd = self._spawn("epmd", "-address", LOOPBACK)
-        cleanup.callback(_end, epmd, signal.SIGUSR1)
+        cleanup.callback(end, epmd, signal.SIGUSR1)
         while epmd.poll() is None:
             with socket.socket() as probe:
                 if probe.connect_ex((LOOPBACK, self._epmd_port)) == 0:
@@ -112,18 +112,7 @@ class LocalNode:
         raise BrokerError(f"epmd did not start:\n{self.log()}")
 
     def _spawn(self, *command: str) -> "subprocess.Popen[bytes]":
-        keeper = [sys.executable, "-I", "-S", str(Path(__file__).with_name("_keeper.py"))]
-        with (self._folder / "log").open("ab") as log:
-            return subprocess.Popen(
-                [*keeper, str(os.getpid()), str(self._folder), *command],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                cwd=self._folder,
-                env=self._env,
-                # Ctrl-C must not take the broker from under a program that is still closing.
-                start_new_session=True,
-            )
+        return spawn(self._folder, self._env, *command)
 
     def _run(self, *command: str, stdin: str = "") -> str:
         done = subprocess.run(
@@ -140,7 +129,23 @@ class LocalNode:
         return done.stdout
 
 
-def _end(keeper: "subprocess.Popen[bytes] | None", order: signal.Signals) -> None:
+def spawn(folder: Path, env: dict[str, str], *command: str) -> "subprocess.Popen[bytes]":
+    """Run a command under a keeper, with its output in the folder's file ``log``."""
+    keeper = [sys.executable, "-I", "-S", str(Path(__file__).with_name("_keeper.py"))]
+    with (folder / "log").open("ab") as log:
+        return subprocess.Popen(
+            [*keeper, str(os.getpid()), str(folder), *command],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            cwd=folder,
+            env=env,
+            # Ctrl-C must not take the broker from under a program that is still closing.
+            start_new_session=True,
+        )
+
+
+def end(keeper: "subprocess.Popen[bytes] | None", order: signal.Signals) -> None:
     if keeper is not None:
         keeper.send_signal(order)
         keeper.wait(TIMEOUT)

@@ -15,7 +15,8 @@ from prometheus_client import CollectorRegistry
 
 import pyamqprpc
 
-from . import Broker, Proxy
+from . import Broker, Proxy, QpidBroker
+from ._qpid import chosen_broker
 
 Connect = Callable[..., pyamqprpc.Bus]
 
@@ -56,14 +57,14 @@ def memory_bus(memory_connect: Connect) -> pyamqprpc.Bus:
 
 
 @pytest.fixture(scope="session")
-def amqp_broker() -> Iterator[Broker]:
-    """A private RabbitMQ, shared by the tests of this run."""
-    with Broker() as broker:
+def amqp_broker() -> Iterator[Broker | QpidBroker]:
+    """A private broker for this run: RabbitMQ, or Qpid if ``PYAMQPRPC_QPID_LIB`` is set."""
+    with chosen_broker() as broker:
         yield broker
 
 
 @pytest.fixture
-def amqp_url(amqp_broker: Broker) -> Iterator[str]:
+def amqp_url(amqp_broker: Broker | QpidBroker) -> Iterator[str]:
     """The URL of an empty vhost that belongs to this test."""
     with amqp_broker.vhost() as url:
         yield url

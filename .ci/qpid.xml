@@ -1,0 +1,33 @@
+<!-- The jars of Apache Qpid Broker-J that `install-qpid` has Maven fetch. -->
+<project>
+  <modelVersion>4.0.0</modelVersion>
+  <groupId>pyamqprpc</groupId>
+  <artifactId>test-broker</artifactId>
+  <version>0</version>
+  <properties><qpid>10.1.0</qpid></properties>
+  <dependencies>
+    <!-- Only its main class: the whole broker needs Berkeley DB, which is not in Maven Central. -->
+    <dependency>
+      <groupId>org.apache.qpid</groupId><artifactId>qpid-broker</artifactId><version>${qpid}</version>
+      <exclusions><exclusion><groupId>org.apache.qpid</groupId><artifactId>*</artifactId></exclusion></exclusions>
+    </dependency>
+    <dependency>
+      <groupId>org.apache.qpid</groupId><artifactId>qpid-broker-plugins-amqp-0-8-protocol</artifactId><version>${qpid}</version>
+    </dependency>
+    <dependency>
+      <groupId>org.apache.qpid</groupId><artifactId>qpid-broker-plugins-derby-store</artifactId><version>${qpid}</version>
+    </dependency>
+    <dependency>
+      <groupId>org.apache.qpid</groupId><artifactId>qpid-broker-plugins-memory-store</artifactId><version>${qpid}</version>
+    </dependency>
+    <dependency>
+      <groupId>org.apache.qpid</groupId><artifactId>qpid-broker-plugins-management-http</artifactId><version>${qpid}</version>
+    </dependency>
+    <dependency>
+      <groupId>org.apache.qpid</groupId><artifactId>qpid-broker-plugins-access-control</artifactId><version>${qpid}</version>
+    </dependency>
+    <dependency>
+      <groupId>org.apache.qpid</groupId><artifactId>qpid-broker-plugins-logging-logback</artifactId><version>${qpid}</version>
+    </dependency>
+  </dependencies>
+</project>

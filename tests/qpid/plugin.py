@@ -1,0 +1,57 @@
+"""Puts the suite on Qpid, for `make test BROKER=qpid`.
+
+It runs the tests in `FOLDERS` that use a broker, but for those in `LEFT_OUT`. A test that turns out
+to need RabbitMQ's own tools is skipped. To run others, name their files or folders.
+"""
+
+import pytest
+
+from tests.kit.qpid import SuiteQpid
+
+FOLDERS = ["tests/qpid", "tests/rpc", "tests/push", "tests/typed"]
+
+#: Parts of the ids of tests that cannot hold on Qpid. docs/brokers.rst has the differences.
+LEFT_OUT = [
+    # It has no quorum queues, and the stock oslo.messaging does not work on it.
+    *("quorum]", "quorum-", "a_quorum_queue", "from_oslo_through_us"),
+    # An event for the whole type is a second message, with no header.
+    "omits_the_whole_type_key_only_until_its_lease_ends",
+    "each_change_is_one_message_in_the_documented_format[direct]",
+    # They look for RabbitMQ's own words, or for a will that has just one queue.
+    "a_rebind_notice_that_crosses_a_refused_bind",
+    "a_publisher_whose_will_died_with_its_node",
+    # test_dialect.py has what holds in their place.
+    "a_broker_restart_keeps_casts_and_ends_calls_promptly",
+    "a_publisher_or_watch_with_another_routing",
+    # A full queue of somebody else's refuses an event with no sign to its publisher.
+    "a_refused_event_is_replaced_by_a_notice",
+    # A fault of RabbitMQ's.
+    "a_queue_whose_waiting_calls_met_a_restart",
+]
+
+
+def pytest_configure(config):
+    if config.args_source != pytest.Config.ArgsSource.ARGS:
+        config.args[:] = FOLDERS
+
+
+def pytest_collection_modifyitems(items):
+    def is_for_qpid(item):
+        uses_broker = "amqp_broker" in item.fixturenames or "amqp" in item.name.partition("[")[2]
+        is_left_out = any(part in item.nodeid for part in LEFT_OUT)
+        return item.nodeid.startswith("tests/qpid/") or (uses_broker and not is_left_out)
+
+    items[:] = filter(is_for_qpid, items)
+
+
+@pytest.fixture(scope="session")
+def amqp_broker():
+    with SuiteQpid() as broker:
+        yield broker
+
+
+@pytest.fixture
+def amqp_url(amqp_broker, request, timings):
+    timings.queue_check = 0.2
+    with amqp_broker.vhost(persistent="own_broker" in request.fixturenames) as url:
+        yield url
