@@ -3,6 +3,7 @@
 import json
 import os
 import runpy
+import shutil
 import signal
 import subprocess
 import sys
@@ -202,11 +203,32 @@ def test_flask_under_uwsgi_calls_relays_and_closes_in_good_order(
     assert not wills()  # a worker that was killed would leave its own for 10 s
 
 
+def variables_of(postgres):
+    env = {"PGHOST": "127.0.0.1", "PGPORT": str(postgres.port), "PGPASSWORD": postgres.password}
+    return env | {"PGUSER": "postgres", "PGDATABASE": "postgres"}
+
+
+@pytest.mark.slow
+def test_a_django_migration_renames_a_part_both_ways_and_writes_go_on(spawn_alone, tmp_path):
+    project = shutil.copytree(DJANGO, tmp_path / "project")
+    (project / "fleet/migrations/0002.py").write_text(example("howto/migrations", "RenameField"))
+    with Postgres() as postgres:
+        for site, (target, column) in enumerate([("0002", "place_id"), ("0001", "site_id")]):
+            command = project / "manage.py", "migrate", "fleet", target
+            assert spawn_alone(*command, env=variables_of(postgres)).wait(60) == 0
+            postgres.execute(f"INSERT INTO fleet_site VALUES ({site}, 'Lima')")
+            postgres.execute("DELETE FROM pyamqprpc.notes")
+            postgres.execute(
+                f"INSERT INTO fleet_device (id, name, {column})"
+                f" VALUES (gen_random_uuid(), 'switch', {site})"
+            )
+            assert postgres.execute("SELECT id FROM pyamqprpc.notes") == [(str(site),)]
+
+
 @pytest.mark.slow
 def test_django_serves_publishes_and_calls_and_outlives_its_connections(spawn, gunicorn, port):
     with Postgres() as postgres:
-        env = {"PGHOST": "127.0.0.1", "PGPORT": str(postgres.port), "PGPASSWORD": postgres.password}
-        env |= {"PGUSER": "postgres", "PGDATABASE": "postgres"}
+        env = variables_of(postgres)
         manage = DJANGO / "manage.py"
         no_broker = env | {"PYAMQPRPC_URL": "not a URL"}
         assert spawn(manage, "migrate", env=no_broker).wait(60) == 0
@@ -241,7 +263,7 @@ def test_fastapi_calls_without_blocking_its_loop_during_an_outage(
     timings.max_pending_bytes = 3 * CALL_BYTES  # so that most of the submits block
     amqp_connect().serve("ports", Ports())
     monkeypatch.setattr(pyamqprpc, "connect", lambda: amqp_bus)
-    app = runpy.run_path(EXAMPLES / "fastapi_app.py")["app"]
+    app = runpy.run_path(f"{EXAMPLES}/fastapi_app.py")["app"]
     app.get("/alive")(lambda: "yes")
     web = uvicorn.Server(uvicorn.Config(app, "127.0.0.1", port, log_config=None))
     with ThreadPoolExecutor(11) as pool:
