@@ -64,7 +64,6 @@ class Fleet(ExitStack):
                 crowd.child.expect("ready", PATIENCE)
             self.push(self._stack.pop_all())
         self._memory = Memory("one process of agents", self._crowds[0].child.pid)
-        self._memory.sample()
 
     def _start(self, *args):
         link = self._stack.enter_context(Link(self._urls, next(self._links)))
@@ -131,12 +130,13 @@ class Fleet(ExitStack):
     def quiet_period(self, patience=PATIENCE):
         """Stop writing, and return what still differs from the source when patience runs out."""
         self._tell_publishers("rest")
-        return faults.await_all_well(self._crowds, patience)
+        differences = faults.await_all_well(self._crowds, patience)
+        self._memory.sample()
+        return differences
 
     def recover(self, patience):
         """Two quiet periods. The second shows a cache that is right but has lost its bindings."""
         deadline = time.monotonic() + patience
-        self._memory.sample()
         if differences := self.quiet_period(patience):
             return differences
         self.write()
