@@ -251,6 +251,8 @@ def _no_passphrase() -> str:
 def _own_flags(queues: str) -> Flags:
     """Durable queues, which RabbitMQ 4.3 demands, on the transient exchange that oslo expects."""
     arguments = rabbitmq.queue_type(quorum=queues == "quorum")
+    if queues == "quorum":
+        arguments |= rabbitmq.wait_for_lost_node(1)
     return Flags(queues != "transient", arguments, expire_named=True)
 
 

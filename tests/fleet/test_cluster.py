@@ -12,6 +12,7 @@ from prometheus_client import CollectorRegistry
 import pyamqprpc
 from pyamqprpc import NotExecuted, OutcomeUnknown, Resource, rpc
 from tests.kit import wait_until
+from tests.rpc.kit import Desk
 
 IDS = [f"port-{n}" for n in range(20)]
 PATIENCE = 120
@@ -98,24 +99,24 @@ class Source:
             wait_until(lambda: all(watch.snapshot() == self.rows for watch in watches), PATIENCE)
 
 
+def connect(stack, urls):
+    bus = pyamqprpc.connect(urls, queues="quorum", registry=CollectorRegistry())
+    stack.callback(bus.close, timeout=2)
+    return bus
+
+
 @pytest.mark.timeout(600)
 def test_each_node_is_killed_in_turn_and_then_all_three(cluster):
     ledger, source = Ledger(), Source()
     with ExitStack() as stack:
-
-        def connect(node):
-            urls = cluster.urls[node:] + cluster.urls[:node]
-            bus = pyamqprpc.connect(urls, queues="quorum", registry=CollectorRegistry())
-            stack.callback(bus.close, timeout=5)
-            return bus
-
+        nearest_first = [cluster.urls[node:] + cluster.urls[:node] for node in range(3)]
         publishers, watches, clients = [], [], {}
         for node in range(3):
-            bus = connect(node)
+            bus = connect(stack, nearest_first[node])
             bus.serve("ledger", ledger, server=f"server-{node}")
             publishers.append(bus.publisher("ports", fetch=source.fetch))
         for node in range(3):
-            bus = connect(node)
+            bus = connect(stack, nearest_first[node])
             client = clients[f"call {node}"] = clients[f"cast {node}"] = bus.client(
                 "ledger", timeout=10
             )
@@ -160,12 +161,7 @@ def test_each_node_is_killed_in_turn_and_then_all_three(cluster):
 def test_a_fanout_cast_reaches_a_server_whose_first_node_is_down(cluster):
     stays, moves = Ledger(), Ledger()
     with ExitStack() as stack:
-        near, far = (
-            stack.enter_context(
-                pyamqprpc.connect(urls, queues="quorum", registry=CollectorRegistry())
-            )
-            for urls in (cluster.urls[:1], cluster.urls[::-1])
-        )
+        near, far = (connect(stack, urls) for urls in (cluster.urls[:1], cluster.urls[::-1]))
         near.serve("agents", stays)
         server = far.serve("agents", moves)
         everyone = near.client("agents", fanout=True, timeout=30)
@@ -174,6 +170,22 @@ def test_a_fanout_cast_reaches_a_server_whose_first_node_is_down(cluster):
         everyone.cast("run", id="while it is down")
         wait_until(lambda: stays.ran and moves.ran)
         assert stays.ran == moves.ran == ["while it is down"]
+
+
+def test_a_request_that_was_held_on_a_dead_node_soon_goes_to_another_server(cluster):
+    """RabbitMQ 4.3 would wait 60 s for that node, which is a call's default timeout."""
+    lost, other = Desk("lost"), Desk("other")
+    other.gate.set()
+    with ExitStack() as stack:
+        near, far = (connect(stack, url) for url in (cluster.urls[0], cluster.urls[2]))
+        stack.callback(lost.gate.set)
+        near.serve("desk", other).close()  # so that the queue's leader is on the node that stays
+        far.serve("desk", lost)
+        call = near.client("desk", timeout=50).submit("hold_again", tag="held")
+        lost.wait_for("held")
+        near.serve("desk", other)
+        cluster.nodes[2].kill()
+        assert call.result() == ["other", True]
 
 
 def has_whole_queues(node):

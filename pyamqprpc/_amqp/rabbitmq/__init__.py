@@ -120,6 +120,14 @@ def quorum_limits(deliveries: int, messages_in_memory: int, bytes_in_memory: int
     return {name: limit for name, limit in limits.items() if limit}
 
 
+def wait_for_lost_node(seconds: float) -> Arguments:
+    """How long a quorum queue leaves its deliveries with the consumers of a node that is gone.
+
+    RabbitMQ 4.3 waits 60 s by default. Earlier releases do not wait, and ignore this.
+    """
+    return {"x-consumer-disconnected-timeout": round(seconds * 1000)}
+
+
 def mirrored() -> Arguments:
     return {"x-ha-policy": "all"}
 
