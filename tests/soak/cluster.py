@@ -27,8 +27,12 @@ def run(seconds, seed, partition_handling):
     config = f"net_ticktime = {TICKTIME}"
     if partition_handling:
         config += f"\ncluster_partition_handling = {partition_handling}"
-    with Cluster(config=config) as cluster, Fleet(cluster, seed, partition_handling) as fleet:
-        return fleet.soak(seconds)
+    with Cluster(config=config) as cluster:
+        on_khepri = cluster.nodes[0].eval("(catch rabbit_khepri:is_enabled()) == true")
+        if on_khepri == bool(partition_handling):
+            raise SystemExit("give --partition-handling if, and only if, the broker uses Mnesia")
+        with Fleet(cluster, seed, partition_handling) as fleet:
+            return fleet.soak(seconds)
 
 
 class Fleet(ExitStack):
