@@ -37,6 +37,7 @@ class Timings:
     give_back_after: float = 0.25  # how long a request waits for a worker before others may have it
     suspect_gap: float = 0.25  # between sending back two requests that may crash their server
     rebind_every: float = 300.0  # oslo's callers remake a deleted exchange and tell nobody
+    control_queue_check: float = 20.0  # for a queue that a partition made the broker forget
     stuck_after: float = 300.0  # a ping fails once no worker has made progress for this long
     unreceivable_pause: float = 600.0  # how long to leave a queue whose next message is too large
 

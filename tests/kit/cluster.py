@@ -82,3 +82,11 @@ class Cluster:
     def _on_all(self, action):
         with ThreadPoolExecutor(len(self.nodes)) as pool:
             list(pool.map(action, self.nodes))
+
+
+def forget_queue(admin, queue):
+    """Delete a queue's record and tell no consumer, as RabbitMQ does after a partition."""
+    name = f'{{resource, <<"{admin.vhost}">>, queue, <<"{queue}">>}}'
+    record = f"element(2, rabbit_amqqueue:lookup({name}))"
+    subject = record if admin.broker.version >= (3, 13) else name
+    admin.broker.eval(f'rabbit_amqqueue:internal_delete({subject}, <<"test">>), ok')

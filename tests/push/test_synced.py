@@ -7,6 +7,7 @@ import pytest
 
 from pyamqprpc import rpc
 from tests.kit import wait_until
+from tests.kit.cluster import forget_queue
 
 from .scene import settle
 
@@ -85,16 +86,10 @@ def test_a_server_drains_its_queue_under_an_alarm_although_its_bus_watches(
 
 @pytest.mark.parametrize("busy", [False, True], ids=["idle", "holding requests"])
 def test_a_queue_that_the_broker_has_forgotten_is_replaced(scene, agent, admin, request, busy):
-    """After a partition, RabbitMQ deletes the queue's record and tells no consumer."""
     if busy:
         request.getfixturevalue("busy_agent")
     watch = scene.watch()
-    name = f'{{resource, <<"{admin.vhost}">>, queue, <<"{event_queue(admin)["name"]}">>}}'
-    subject = f"element(2, rabbit_amqqueue:lookup({name}))"
-    admin.broker.eval(
-        f"rabbit_amqqueue:internal_delete({subject if admin.broker.version >= (3, 13) else name},"
-        '<<"test">>), ok'
-    )
+    forget_queue(admin, event_queue(admin)["name"])
     scene.expect(watch, scene.change_silently())
     scene.expect_push(watch)
     assert "queue_lost" in scene.resyncs()

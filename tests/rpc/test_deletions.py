@@ -4,6 +4,7 @@ import pytest
 
 from pyamqprpc import ConnectionLost
 from tests.kit import wait_until
+from tests.kit.cluster import forget_queue
 
 from .kit import WAIT, queue
 
@@ -85,6 +86,13 @@ def test_a_server_restores_a_binding_whose_loss_nobody_reports(serve, admin, tim
     serve()
     admin.delete_exchange("pyamqprpc")
     wait_until(lambda: is_bound(admin, "pyamqprpc"))
+
+
+def test_a_control_queue_that_the_broker_has_forgotten_is_replaced(serve, client, admin, timings):
+    timings.control_queue_check = 0.1
+    serve(server="a")
+    forget_queue(admin, queue(admin, "desk_control_")["name"])
+    wait_until(lambda: list(client.options(timeout=1).gather("echo", value=1)) == ["a"])
 
 
 def test_a_deleted_parking_queue_is_declared_again(serve, amqp_bus, admin):

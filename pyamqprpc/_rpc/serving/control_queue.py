@@ -74,7 +74,9 @@ class ControlQueue:
                     await self._update_bindings(channel, name)
                     self.supervisor.up()
                     self._report_ready()
-                    await channel.wait()
+                    await channel.wait(self._io.timings.control_queue_check)
+                    # After a partition, the broker may have forgotten it without telling us.
+                    channel.declare_queue(Queue(name), passive=True)
             finally:
                 self._channel, self.bound = None, set()
 
