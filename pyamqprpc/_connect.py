@@ -6,7 +6,7 @@ from typing import Literal
 
 from prometheus_client import REGISTRY, CollectorRegistry
 
-from . import _forks, _metrics, _settings
+from . import _checks, _forks, _metrics, _settings
 from ._bus import Bus
 from ._errors import ConfigError
 from ._rpc.middleware import Middleware
@@ -20,6 +20,7 @@ def connect(
     queues: Literal["durable", "quorum", "transient"] | None = None,
     heartbeat: int = 10,
     connect_timeout: float = 30,
+    lazy: bool = False,
     max_message_bytes: int = 16 * 2**20,
     ssl_context: ssl.SSLContext | None = None,
     registry: CollectorRegistry = REGISTRY,
@@ -40,6 +41,8 @@ def connect(
     :param heartbeat: In seconds. A silent link is noticed within twice this, plus 10.
     :param connect_timeout: How long to try before raising :class:`Unavailable`. Refused
         credentials, vhosts and certificates raise :class:`ConfigError` at once.
+    :param lazy: Only check the options, and connect when the bus is first used. Making a client is
+        no such use. A refused login is then logged and retried like an outage.
     :param max_message_bytes: The largest request, reply or event. Keep it within the broker's.
     :param ssl_context: For a private CA or a client certificate.
     :param registry: Where the Prometheus metrics go.
@@ -48,6 +51,7 @@ def connect(
     :param client_middleware: Wraps every request that it sends.
     """
     _forks.check()
+    _checks.choice("lazy", lazy, (False, True))
     if not isinstance(registry, CollectorRegistry):
         raise ConfigError(f"registry must be a CollectorRegistry, not {registry!r:.80}")
     settings = _settings.read(
@@ -64,6 +68,8 @@ def connect(
         client_middleware=client_middleware,
     )
     bus = Bus(settings, _metrics.of(registry))
+    if lazy:
+        return bus
     try:
         io = bus._lifecycle.caller(must_connect=True).io
         io.started.wait()

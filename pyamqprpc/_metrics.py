@@ -203,6 +203,7 @@ class Metrics:
         self._build.add(None, lambda: 1, __version__)
 
         self._client_methods: set[tuple[str, str]] = set()
+        self.export()  # or a process whose bus is never used would keep `connected` at 0
 
     def client_labels(self, topic: str, method: str) -> tuple[str, str]:
         """The labels of a call. Past a cap, new topics and methods share one set."""
