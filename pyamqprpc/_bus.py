@@ -17,6 +17,7 @@ from ._push.watching.remote import RemoteSource
 from ._push.watching.watch import Watch
 from ._rpc.calling.client import Client
 from ._rpc.calling.options import ClientOptions
+from ._rpc.contract import error_classes
 from ._rpc.serving.dispatch import Dispatcher
 from ._rpc.serving.server import Server
 
@@ -46,7 +47,7 @@ class Bus:
 
     @property
     def connected(self) -> bool:
-        """Whether the connection is up right now."""
+        """Whether the connection is up right now. Asking does not make a lazy bus connect."""
         return self._lifecycle.connected
 
     def serve(
@@ -108,6 +109,7 @@ class Bus:
         model: Any = None,
         id_type: Callable[[str], object] = str,
         workers: int = 8,
+        raises: Sequence[type[BaseException]] = (),
     ) -> Publisher:
         """A publisher of one type of resource.
 
@@ -119,9 +121,12 @@ class Bus:
         :param id_type: The type in which ``fetch`` gets its ids, such as ``int`` or ``UUID``.
         :param workers: How many fetches may run at once. With few, a fleet that resyncs waits in
             the broker, not in the database.
+        :param raises: Expected errors of fetches and of their middleware, such as a token check's.
+            No traceback is logged for them.
         """
         _checks.functions(fetch=fetch, list_ids=list_ids)
         _checks.whole("workers", workers, 1, 10_000)
+        raises = error_classes(raises)
         if not callable(id_type):
             raise ConfigError(f"id_type must be a type such as int or UUID, not {id_type!r:.80}")
         if list_ids is not None and fetch is None:
@@ -137,7 +142,9 @@ class Bus:
             if fetch is not None:
                 source = Source(codec, fetch, list_ids, id_type)
                 endpoint = SourceEndpoint(source, self._settings.max_message_bytes)
-                part._server = self.serve(route.fetch_topic, endpoint, workers=workers)
+                part._server = self.serve(
+                    route.fetch_topic, endpoint, workers=workers, raises=raises
+                )
         return part
 
     def watch(

@@ -138,3 +138,16 @@ def test_an_idle_publisher_renews_its_will_within_a_low_consumer_timeout(scene, 
     ):
         will = scene.connect().publisher("groups")._buffer.last_will
         wait_until(lambda: (will._held or 0) > 3)  # wills on one channel, which a timeout closes
+
+
+def test_an_expected_error_of_a_fetch_is_logged_by_the_watcher_alone(memory_connect, caplog):
+    def refuse(request):
+        raise PermissionError("bad token")
+
+    server = memory_connect(server_middleware=[refuse])
+    server.publisher("groups", fetch=lambda ids: [], raises=[PermissionError])
+    memory_connect().watch("groups").subscribe("a")
+    wait_until(lambda: "bad token" in caplog.text)
+    assert {record.levelname for record in caplog.records} == {"WARNING"}
+    with pytest.raises(ConfigError, match="raises"):
+        server.publisher("ports", raises=["PermissionError"])
