@@ -10,7 +10,7 @@ from pyamqprpc._bus import Bus
 from pyamqprpc._errors import ConfigError
 from pyamqprpc._push.resource import Change
 
-from .common import CLOSE_TIMEOUT, AddCommand, print_json, until_signal
+from .common import CLOSE_TIMEOUT, AddCommand, complain, print_json, until_signal
 
 
 def add_commands(command: AddCommand) -> None:
@@ -30,8 +30,14 @@ def add_commands(command: AddCommand) -> None:
 def _watch(args: argparse.Namespace) -> None:
     labels = [_label(word) for word in args.label]
     failures: list[OSError] = []
+    unseen_ids = dict.fromkeys(args.words)
+    unseen_labels = dict.fromkeys(pair for label in labels for pair in label.items())
 
     def on_change(change: Change) -> None:
+        unseen_ids.pop(change.id, None)
+        for name, values in change.new.labels.items() if change.new else ():
+            for value in values:
+                unseen_labels.pop((name, value), None)
         try:
             print_json(dataclasses.asdict(change, dict_factory=_without_empty_labels))
         except OSError as error:
@@ -44,6 +50,12 @@ def _watch(args: argparse.Namespace) -> None:
         watch.subscribe(*args.words)
         for label in labels:
             watch.subscribe(**label)
+        while not watch.wait_handled(0.1):  # briefly, since another thread may get the signal
+            pass
+        for id in list(unseen_ids):
+            complain(f"{args.type}: the id {id!r} does not exist so far")
+        for name, value in list(unseen_labels):
+            complain(f"{args.type}: nothing has the label {name}={value} so far")
 
     until_signal(args, start, CLOSE_TIMEOUT, routing=args.routing)
     if failures:

@@ -245,6 +245,23 @@ def test_watch_follows_a_label_until_the_resource_moves_away(spawn, amqp_connect
     assert json.loads(watcher.readline()) == {"id": "h1", "old": new, "new": None}
 
 
+def test_watch_says_which_ids_and_labels_match_nothing(spawn, amqp_connect):
+    row = Resource("a", 1, None, {"host": "h1"})
+    amqp_connect().publisher(
+        "ports",
+        fetch=lambda ids: [row] * ("a" in ids),
+        list_ids=lambda host: ["a"] * (host == "h1"),
+    )
+    watcher = spawn(CLI, "watch", "ports", "a", "A", "--label", "host=h1", "--label", "host=h2")
+    wait_until(lambda: "host=h2" in watcher.stderr)
+    watcher.terminate()
+    assert (watcher.wait(), len(watcher.readlines())) == (0, 1)
+    assert watcher.stderr.splitlines() == [
+        "pyamqprpc: ports: the id 'A' does not exist so far",
+        "pyamqprpc: ports: nothing has the label host=h2 so far",
+    ]
+
+
 def test_watch_names_a_routing_that_differs_from_the_publishers(groups, run):
     status, line = run("watch groups a --routing topic")
     assert status == 2 and "routing" in line
