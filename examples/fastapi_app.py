@@ -15,7 +15,7 @@ async def call(client, method, /, *args, **kwargs):
 
 @asynccontextmanager
 async def lifespan(app):
-    with pyamqprpc.connect() as bus:
+    with pyamqprpc.connect(lazy=True) as bus:
         yield {"ports": bus.client("ports", timeout=10)}
 
 

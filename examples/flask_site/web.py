@@ -19,7 +19,7 @@ import pyamqprpc
 from pyamqprpc import sql
 
 app = Flask(__name__)
-bus = pyamqprpc.connect()  # each forked worker connects anew
+bus = pyamqprpc.connect(lazy=True)
 ports = bus.client("ports", timeout=10)
 
 

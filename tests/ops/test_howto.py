@@ -140,7 +140,7 @@ def test_flask_under_preloaded_gunicorn_answers_and_sums_its_workers_metrics(
         return metric(Scrape(port), "client_call_duration_seconds_count", outcome=outcome)
 
     wait_until(lambda: len(workers()) == 2)
-    wait_until(lambda: len(admin.connections()) == 3)
+    wait_until(lambda: len(admin.connections()) == 2)
     wait_until(lambda: metric(Scrape(port), "connected") == 1)
     wait_until(lambda: 'pyamqprpc_relay_backlog{type="hosts"} 0' in Scrape(port).text)
     assert http(port, "/ports/a")[0] == 503
@@ -160,12 +160,12 @@ def test_flask_under_preloaded_gunicorn_answers_and_sums_its_workers_metrics(
 
     with amqp_link.outage():
         wait_until(lambda: metric(Scrape(port), "connected") == 0)
-        wait_until(lambda: gunicorn.stderr.count("lost the connection") == 3)
+        wait_until(lambda: gunicorn.stderr.count("lost the connection") == 2)
         # It dies disconnected, and must not keep the gauge down, nor take its counts along.
         victim = workers()[0]
         os.kill(victim, signal.SIGKILL)
         wait_until(lambda: len(workers()) == 3)
-    wait_until(lambda: metric(Scrape(port), "reconnects_total") == 2)
+    wait_until(lambda: metric(Scrape(port), "reconnects_total") == 1)
     wait_until(lambda: metric(Scrape(port), "connected") == 1)
     assert not list(shared.glob(f"gauge_*_{victim}.db"))
     assert calls("ok") == 120
@@ -209,34 +209,32 @@ def variables_of(postgres):
 
 
 @pytest.mark.slow
-def test_a_django_migration_renames_a_part_both_ways_and_writes_go_on(spawn_alone, tmp_path):
+def test_a_django_migration_installs_the_triggers_and_its_reverse_removes_them(
+    spawn_alone, tmp_path
+):
     project = shutil.copytree(DJANGO, tmp_path / "project")
-    (project / "fleet/migrations/0002.py").write_text(example("howto/migrations", "RenameField"))
+    (project / "fleet/migrations/0002.py").write_text(example("howto/migrations", "RunPython"))
     with Postgres() as postgres:
-        for site, (target, column) in enumerate([("0002", "place_id"), ("0001", "site_id")]):
+        for target, triggers in ("0002", 2), ("0001", 0):
             command = project / "manage.py", "migrate", "fleet", target
             assert spawn_alone(*command, env=variables_of(postgres)).wait(60) == 0
-            postgres.execute(f"INSERT INTO fleet_site VALUES ({site}, 'Lima')")
-            postgres.execute("DELETE FROM pyamqprpc.notes")
-            postgres.execute(
-                f"INSERT INTO fleet_device (id, name, {column})"
-                f" VALUES (gen_random_uuid(), 'switch', {site})"
-            )
-            assert postgres.execute("SELECT id FROM pyamqprpc.notes") == [(str(site),)]
+            ours = postgres.execute("SELECT count(*) FROM pg_trigger WHERE NOT tgisinternal")
+            assert ours == [(triggers,)]
 
 
 @pytest.mark.slow
 def test_django_serves_publishes_and_calls_and_outlives_its_connections(spawn, gunicorn, port):
     with Postgres() as postgres:
         env = variables_of(postgres)
+        env["DJANGO_SETTINGS_MODULE"] = "settings"
         manage = DJANGO / "manage.py"
-        no_broker = env | {"PYAMQPRPC_URL": "not a URL"}
+        no_broker = env | {"PYAMQPRPC_URL": f"amqp://127.0.0.1:{port}"}  # nothing listens yet
         assert spawn(manage, "migrate", env=no_broker).wait(60) == 0
         tests = spawn(manage, "test", env=no_broker, cwd=DJANGO)
         assert tests.wait(90) == 0 and "Ran 1 test" in tests.stderr
         postgres.execute("INSERT INTO fleet_site VALUES (1, 'Oslo'), (2, 'Lima')")
         server = spawn(manage, "serve", env=env)
-        web = gunicorn("wsgi", DJANGO, env | {"GUNICORN_CMD_ARGS": "--preload"})
+        web = gunicorn("django.core.wsgi:get_wsgi_application()", DJANGO, env)
         agent = spawn(example("howto/django", "subscribe"), cwd=DJANGO)
         server.expect("serving", 60)
         wait_until(lambda: booted_workers(web))
@@ -262,7 +260,7 @@ def test_fastapi_calls_without_blocking_its_loop_during_an_outage(
 ):
     timings.max_pending_bytes = 3 * CALL_BYTES  # so that most of the submits block
     amqp_connect().serve("ports", Ports())
-    monkeypatch.setattr(pyamqprpc, "connect", lambda: amqp_bus)
+    monkeypatch.setattr(pyamqprpc, "connect", lambda lazy: amqp_bus)
     app = runpy.run_path(f"{EXAMPLES}/fastapi_app.py")["app"]
     app.get("/alive")(lambda: "yes")
     web = uvicorn.Server(uvicorn.Config(app, "127.0.0.1", port, log_config=None))

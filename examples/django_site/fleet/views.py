@@ -1,5 +1,3 @@
-from functools import cache
-
 from django.http import JsonResponse
 from django.urls import path
 from django.views.decorators.http import require_POST
@@ -8,16 +6,13 @@ import pyamqprpc
 
 from .api import Fleet, SiteNotFound
 
-
-@cache
-def fleet():
-    return pyamqprpc.connect().client("fleet", timeout=10)
+fleet = pyamqprpc.connect(lazy=True).client("fleet", timeout=10)
 
 
 @require_POST
 def add_device(request, site_id):
     try:
-        device = fleet().call(Fleet.add_device, request.POST["name"], site_id)
+        device = fleet.call(Fleet.add_device, request.POST["name"], site_id)
     except SiteNotFound as error:
         return JsonResponse({"error": str(error)}, status=404)
     except pyamqprpc.NotExecuted:

@@ -1,38 +1,24 @@
-from contextlib import contextmanager
-
 from django.core.management import BaseCommand
-from django.db import close_old_connections
 from fleet.service import FleetService
-from fleet.sources import make_engine, make_sources
+from fleet.sources import SOURCES
 
 import pyamqprpc
 from pyamqprpc import sql
+from pyamqprpc.django import db_connections, engine
 
 
-@contextmanager
-def django_connections(request):
-    close_old_connections()
-    try:
-        yield
-    finally:
-        close_old_connections()
-
-
-@contextmanager
-def serving(url=None):
-    engine = make_engine()
-    sources = make_sources(engine)
-    sql.install(engine, *sources)
-    with pyamqprpc.connect(url, server_middleware=[django_connections]) as bus:
-        sql.publish(bus, engine, *sources)
-        bus.serve("fleet", FleetService(), workers=8)
-        yield bus
+def start(url=None):
+    bus = pyamqprpc.connect(url, server_middleware=[db_connections])
+    sql.install(engine(), *SOURCES)
+    sql.publish(bus, engine(), *SOURCES)
+    bus.serve("fleet", FleetService(), workers=8)
+    return bus
 
 
 class Command(BaseCommand):
     help = "Serves calls and publishes the tables, until SIGTERM or Ctrl-C."
 
     def handle(self, *args, **options):
-        with serving() as bus:
+        with start() as bus:
             self.stdout.write("serving")
             bus.wait()

@@ -1,0 +1,147 @@
+"""What a Django project needs in order to serve calls and publish its tables.
+
+This module needs the extra ``django``.
+"""
+
+import datetime
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import sqlalchemy as sa
+from django import db
+from django.conf import settings
+from django.db.models.base import ModelBase
+from sqlalchemy.types import NullType, TypeEngine
+
+from . import _threads
+from ._errors import ConfigError
+from ._rpc.request import Request
+
+__all__ = ["db_connections", "engine", "table"]
+
+
+@contextmanager
+def db_connections(request: Request | None = None) -> Iterator[None]:
+    """Server middleware that renews Django's database connections, as around a web request.
+
+    It also closes a worker's connections when its server closes. Write ``@db_connections()`` above
+    an ``on_change`` that uses the ORM.
+    """
+    _threads.at_end(db.connections.close_all)
+    db.close_old_connections()
+    try:
+        yield
+    finally:
+        db.close_old_connections()
+
+
+def engine(alias: str = "default") -> sa.Engine:
+    """An engine for :mod:`pyamqprpc.sql` that connects as this entry of ``DATABASES`` does now.
+
+    It keeps no connection open. In a test, call it once the test database has been made.
+    """
+    connection = db.connections[alias]
+    if connection.vendor == "postgresql":
+        return _postgresql_engine(connection)
+    if connection.vendor != "sqlite":
+        raise ConfigError(
+            f"the database {alias!r} is {connection.vendor}, not PostgreSQL or SQLite"
+        )
+    if connection.is_in_memory_db():
+        raise ConfigError(
+            f"the database {alias!r} is in memory, and must be a file; for tests, set its "
+            '"TEST": {"NAME": "test.sqlite3"}'
+        )
+    url = sa.URL.create("sqlite", database=str(connection.settings_dict["NAME"]))
+    timeout = connection.settings_dict["OPTIONS"].get("timeout", 5)
+    return sa.create_engine(url, poolclass=sa.NullPool, connect_args={"timeout": timeout})
+
+
+def _postgresql_engine(connection: Any) -> sa.Engine:
+    parameters = connection.get_connection_params()
+    for name in ("context", "cursor_factory"):  # they adapt values for Django's ORM
+        parameters.pop(name, None)
+    url = f"postgresql+{connection.Database.__name__}://"
+    made = sa.create_engine(url, poolclass=sa.NullPool, connect_args=parameters)
+    if role := connection.settings_dict["OPTIONS"].get("assume_role"):
+
+        @sa.event.listens_for(made, "connect")
+        def assume_role(opened: Any, record: object) -> None:
+            with opened.cursor() as cursor:
+                cursor.execute("SELECT set_config('role', %s, false)", [role])
+            opened.commit()
+
+    return made
+
+
+@functools.cache
+def table(model: Any) -> sa.Table:
+    """A model's table, for :class:`pyamqprpc.sql.Source`. It does not touch the database.
+
+    Columns have their database names, so the foreign key ``site`` is ``table(Device).c.site_id``.
+    Fields that a concrete parent model holds are in the parent's table.
+    """
+    if not isinstance(model, ModelBase) or model._meta.abstract:
+        raise ConfigError(f"give the class of a Django model that has a table, not {model!r:.80}")
+    options = model._meta.concrete_model._meta
+    columns = [
+        sa.Column(field.column, _type(field), primary_key=field.primary_key, unique=field.unique)
+        for field in options.local_concrete_fields
+    ]
+    return sa.Table(options.db_table, sa.MetaData(), *columns)
+
+
+class _Converted(sa.TypeDecorator[Any]):
+    """A type whose values Django stores in another form."""
+
+    impl = NullType
+    cache_ok = True
+
+    def __init__(self, convert: Callable[[Any], object]) -> None:
+        super().__init__()
+        self.convert = convert
+
+    def process_result_value(self, value: Any, dialect: sa.Dialect) -> object:
+        return None if value is None else self.convert(value)
+
+
+def _datetime(text: str) -> datetime.datetime:
+    zone = datetime.timezone.utc if settings.USE_TZ else None
+    return datetime.datetime.fromisoformat(text).replace(tzinfo=zone)
+
+
+def _duration(microseconds: int) -> datetime.timedelta:
+    return datetime.timedelta(microseconds=microseconds)
+
+
+def _type(field: Any) -> TypeEngine[Any]:
+    field = getattr(field, "output_field", field)  # of a `GeneratedField`
+    match field.get_internal_type():
+        case "ForeignKey" | "OneToOneField":
+            return _type(field.target_field)
+        case "ArrayField":
+            return sa.ARRAY(_type(field.base_field))
+        case name if name.endswith(("IntegerField", "AutoField")):
+            return sa.BigInteger()
+        case "CharField" | "TextField" | "SlugField" | "FileField" | "FilePathField":
+            return sa.Text()
+        case "UUIDField":
+            return sa.Uuid()
+        case "BooleanField":
+            return sa.Boolean()
+        case "DecimalField":
+            return sa.Numeric(field.max_digits, field.decimal_places)
+        case "JSONField":
+            return sa.JSON()
+        case "DateField":
+            return sa.Date()
+        case "TimeField":
+            return sa.Time()
+        case "DateTimeField":
+            return sa.DateTime(timezone=True).with_variant(_Converted(_datetime), "sqlite")
+        case "DurationField":
+            return sa.Interval().with_variant(_Converted(_duration), "sqlite")
+        case _:
+            return NullType()  # the driver's own value

@@ -1,0 +1,160 @@
+"""`pyamqprpc.django`. Each test is a process, since Django's settings are global."""
+
+import json
+
+import pytest
+
+from .scene import on, on_postgresql
+
+PROJECT = """
+import datetime as dt, gc, json, sys, uuid
+from decimal import Decimal
+import django, pydantic, sqlalchemy as sa
+from django.conf import settings
+from django.db import connection, models
+
+import pyamqprpc
+from pyamqprpc import sql
+from pyamqprpc.django import db_connections, engine, table
+
+url = sa.make_url(sys.argv[1])
+database = {"ENGINE": f"django.db.backends.{url.get_backend_name()}".replace("lite", "lite3")}
+database |= dict(NAME=url.database, USER=url.username or "", PASSWORD=url.password or "")
+database |= dict(HOST=url.host or "", PORT=url.port or "") | json.loads(sys.argv[2])
+memory = {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}
+settings.configure(DATABASES={"default": database, "memory": memory, "none": {}}, USE_TZ=True)
+django.setup()
+"""
+
+
+@pytest.fixture
+def run(db, spawn_alone):
+    """Runs code in a Django project on the test's database, and gives the lines that it prints."""
+
+    def run(code, **database):
+        child = spawn_alone(PROJECT + code, db.url, json.dumps(database))
+        lines = child.readlines(60)
+        assert (child.wait(), child.stderr) == (0, "")
+        return lines
+
+    return run
+
+
+FIELDS = """
+class Site(models.Model):
+    id = models.UUIDField(primary_key=True, default=uuid.uuid4)
+    class Meta:
+        app_label = "fleet"
+
+values = dict(
+    name=(models.CharField(max_length=9, db_column="Label"), str, "zürich"),
+    count=(models.PositiveSmallIntegerField(), int, 7),
+    up=(models.BooleanField(), bool, True),
+    load=(models.FloatField(), float, 0.5),
+    price=(models.DecimalField(max_digits=6, decimal_places=2), Decimal, Decimal("1.10")),
+    options=(models.JSONField(), dict, {"a": [1, None]}),
+    day=(models.DateField(), dt.date, dt.date(2026, 1, 2)),
+    at=(models.TimeField(), dt.time, dt.time(3, 4)),
+    seen=(models.DateTimeField(), dt.datetime, dt.datetime.fromisoformat("2026-01-02 03:04+02:00")),
+    drain=(models.DurationField(), dt.timedelta, dt.timedelta(days=1, microseconds=5)),
+    never=(models.DurationField(null=True), type(None), None),
+    address=(models.GenericIPAddressField(), str, "192.0.2.1"),
+    key=(models.BinaryField(), str, b"abc"),
+)
+Device = type("Device", (models.Model,), {
+    "__module__": __name__,
+    "Meta": type("Meta", (), {"app_label": "fleet"}),
+    "site": models.ForeignKey(Site, models.CASCADE),
+    **{name: field for name, (field, _, _) in values.items()},
+})
+types = {field.column: (type, ...) for field, type, _ in values.values()}
+model = pydantic.create_model("Info", site_id=(uuid.UUID, ...), **types)
+sources = [
+    sql.Source("devices", table(Device).c.id, labels=[table(Device).c.site_id]),
+    sql.Source("sites", table(Site).c.id, parts=[table(Device).c.site_id]),
+]
+with connection.schema_editor() as editor:
+    editor.create_model(Site), editor.create_model(Device)
+sql.install(engine(), *sources)
+site = Site.objects.create()
+device = Device.objects.create(site=site, **{name: each[2] for name, each in values.items()})
+
+with pyamqprpc.connect() as bus:
+    sql.publish(bus, engine(), *sources)
+    devices, sites = bus.watch("devices", model=model), bus.watch("sites")
+    devices.subscribe(site_id=site.id), sites.subscribe(site.id)
+    wanted = {field.column: value for field, _, value in values.values()}
+    wanted |= {"site_id": site.id, "key": "YWJj"}
+    print({name: got for name, got in devices.get(device.id, 20).data if got != wanted[name]})
+    print(sites.get(site.id, 20).data == {"id": str(site.id)})
+"""
+
+
+@on("psycopg", "sqlite")
+def test_a_models_fields_reach_a_watch_as_the_orm_has_them(run):
+    assert run(FIELDS) == ["{}", "True"]
+
+
+@on_postgresql
+def test_the_engine_follows_the_options_and_the_role_in_the_settings(run, db):
+    db.commit('DROP ROLE IF EXISTS "app owner"', 'CREATE ROLE "app owner"')
+    options = {"application_name": "fleet", "assume_role": "app owner", "sslmode": "disable"}
+    code = """
+with engine().connect() as opened:
+    opened.rollback()
+    print(*opened.exec_driver_sql("SELECT current_user, current_setting('application_name')").one())
+"""
+    assert run(code, OPTIONS=options | {"server_side_binding": True}) == ["app owner fleet"]
+
+
+@on("sqlite")
+def test_a_database_or_model_that_cannot_be_published_is_refused(run):
+    code = """
+for function, argument in (engine, "memory"), (engine, "none"), (table, "fleet.Site"):
+    try:
+        function(argument)
+    except pyamqprpc.ConfigError as error:
+        print(error)
+"""
+    memory, other, text = run(code)
+    assert "is in memory" in memory and "not PostgreSQL or SQLite" in other
+    assert "Django model" in text
+
+
+CONNECTIONS = """
+import time
+gc.disable()  # which would close a dead thread's connection sooner or later
+OTHERS = "FROM pg_stat_activity WHERE application_name = 'fleet' AND pid <> pg_backend_pid()"
+
+def ask(query):
+    with connection.cursor() as cursor:
+        return cursor.execute(query).fetchone()[0]
+
+class Backend:
+    @pyamqprpc.rpc
+    def pid(self):
+        return ask("SELECT pg_backend_pid()")
+
+with pyamqprpc.connect(server_middleware=[db_connections]) as bus:
+    bus.serve("backend", Backend(), workers=1)
+    call = lambda: bus.client("backend").call("pid")
+    first = call()
+    print("reused", call() == first)
+    ask(f"SELECT pg_terminate_backend({first}, 20000)")
+    print("renewed", call() != first)
+while ask(f"SELECT count(*) {OTHERS}"):
+    time.sleep(0.01)
+print("closed")
+"""
+
+
+@on_postgresql
+def test_a_workers_connection_is_reused_renewed_and_closed_with_its_server(run):
+    options = {"application_name": "fleet"}
+    lines = run(CONNECTIONS, CONN_MAX_AGE=600, CONN_HEALTH_CHECKS=True, OPTIONS=options)
+    assert lines == ["reused True", "renewed True", "closed"]
+
+
+def test_the_core_does_not_import_django(spawn_alone):
+    child = spawn_alone("import sys, pyamqprpc; print('django' in sys.modules)")
+    assert child.readlines() == ["False"]
