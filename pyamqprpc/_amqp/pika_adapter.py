@@ -154,14 +154,18 @@ class PikaTransport:
                 self._socket.close()
 
     def _read(self) -> None:
-        """Read once. pika would read until the socket is empty, at one more system call."""
+        """Read once, where pika would read until the socket is empty.
+
+        That saves a system call. And large messages are then handled one by one, so that the
+        broker and the peer get on with the first while we are busy with the next.
+        """
         try:
             data = self._socket.recv(READ_BYTES)
         except BlockingIOError:
             return
         if data:
             self.input.append(data)
-        if not 0 < len(data) < READ_BYTES:  # the stream has ended, or there is more
+        else:  # the stream has ended, which pika must find for itself
             with contextlib.suppress(BlockingIOError):
                 self._pika_reads()
 
