@@ -3,7 +3,7 @@
 import contextvars
 import threading
 from concurrent.futures import CancelledError
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from queue import SimpleQueue
 
 import pytest
@@ -187,3 +187,20 @@ def test_middleware_wraps_a_watchs_fetches_on_both_sides(any_connect):
         watch.subscribe("a")
     assert allowed.get("a").data == "data"
     assert refused.wait(30) and not denied.snapshot()
+
+
+def test_a_cast_that_middleware_refuses_with_an_expected_error_is_logged(memory_connect, caplog):
+    def check_token(request):
+        if request.method == "work":
+            raise PermissionError("a wrong token")
+        return nullcontext()
+
+    bus = memory_connect(server_middleware=[check_token])
+    bus.serve("tools", Tools(), raises=[PermissionError, ValueError], workers=1)
+    bus.client("tools").cast("fail")  # its method has run, so that error is no news
+    bus.client("tools").cast("work")
+    [record] = wait_until(lambda: caplog.records)
+    assert record.getMessage() == (
+        "tools.work: middleware refused a cast with PermissionError: a wrong token"
+    )
+    assert (record.levelname, record.exc_info) == ("WARNING", None)

@@ -17,9 +17,8 @@ from .policy import ServerPolicy
 
 _log = _logs.get(__name__)
 
-_VALUES = frozenset(
-    {dict, list, str, int, bool, float, type(None)}
-)  # never iterators or coroutines
+# A result of one of these types is neither an iterator nor a coroutine.
+_VALUES = frozenset({dict, list, str, int, bool, float, type(None)})
 
 
 class Ending(NamedTuple):
@@ -44,7 +43,7 @@ class Host(NamedTuple):
 
 
 class _ServedRequest(Request):
-    __slots__ = ("_host", "_job", "refusal")
+    __slots__ = ("_host", "_job", "is_admitted", "refusal")
 
     def __init__(self, host: Host, job: Job) -> None:
         self._host = host
@@ -55,6 +54,7 @@ class _ServedRequest(Request):
         self.args = job.incoming.payload.get("args", {})
         self.is_cast = job.is_cast
         self.deadline = math.inf if job.stream else job.deadline
+        self.is_admitted = False  # the middleware has let it through
         self.refusal: InvalidArguments | None = None  # set if the method could not be entered
 
     @property
@@ -109,7 +109,7 @@ def run(host: Host, job: Job) -> Ending:
 
 
 def _answer(request: _ServedRequest, job: Job, limit: int) -> list[bytes]:
-    method, args = job.method, request.args
+    method, args, request.is_admitted = job.method, request.args, True
     typed = method.typed
     if typed:
         try:
@@ -194,6 +194,9 @@ def _failed(
     expected = wrapped is not None or isinstance(error, job.method.raises)
     if not expected:
         _log.error("%s.%s raised", request.topic, job.name, exc_info=error)
+    elif job.is_cast and not request.is_admitted:  # it has not run, and no caller will hear of it
+        why = failures.summary(error)
+        _log.warning("%s.%s: middleware refused a cast with %s", request.topic, job.name, why)
     replies = failure_replies(job, error if wrapped is None else wrapped, limit, expected)
     return Ending(
         "expected" if expected else "error",
