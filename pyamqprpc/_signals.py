@@ -29,9 +29,8 @@ def catching(on_signal: Callable[[], None]) -> Iterator[None]:
 def _restore(depth: int = 0) -> None:
     while len(_displaced) > depth:
         number, handler = _displaced.pop()
-        signal.signal(
-            number, signal.SIG_DFL if handler is None else handler
-        )  # None if C code set it
+        # A handler that C code has set reads as `None`, and cannot be put back.
+        signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
 # A child forked by another thread never leaves the block, so it would ignore SIGTERM.

@@ -46,9 +46,8 @@ def _parked(args: argparse.Namespace) -> None:
     try:
         io = bus._lifecycle.caller().io
         parked_casts.visit(io, topic, choose, on_done)
-        if (
-            spare := done & repeats
-        ):  # a replayed cast has a new id, so these are only the other copies
+        spare = done & repeats  # a replayed cast has a new id, so these are its other copies
+        if spare:
             parked_casts.visit(
                 io, topic, lambda cast: "drop" if cast.id in spare else "keep", lambda *_: None
             )
