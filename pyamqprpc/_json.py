@@ -7,6 +7,7 @@ surrogate, is rare, and goes through a full check and the standard library.
 import json
 import math
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -18,6 +19,7 @@ MAX_DEPTH = 200  # far enough below Python's recursion limit for any peer to dec
 #: JSON text within a value, which ``dumps`` passes on as it is.
 Raw = msgspec.Raw
 
+_SCALARS = frozenset({str, int, bool, type(None), Raw})
 _SPLIT_CHARACTER = re.compile("[\ud800-\udbff][\udc00-\udfff]")  # would be read back as one
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
@@ -33,7 +35,7 @@ def dumps(value: Any, what: str, depth: int = MAX_DEPTH) -> str:
         pass  # the full check says why
     try:
         _check(value, depth, "")
-        return json.dumps(value, separators=(",", ":"), default=lambda raw: loads(bytes(raw)))
+        return json.dumps(value, separators=(",", ":"), default=loads)
     except RecursionError:
         raise EncodeError(f"{what} is nested more than {depth} deep, the limit") from None
     except TypeError as unfit:
@@ -42,26 +44,37 @@ def dumps(value: Any, what: str, depth: int = MAX_DEPTH) -> str:
         raise EncodeError(f"{what} cannot be sent: {error}") from None
 
 
+def dumps_loaded(value: Any, what: str) -> str | bytes:
+    """Like ``dumps``, but far quicker, for a value that is ``Raw`` or has come from ``loads``."""
+    try:
+        return _encode(value)
+    except Exception:
+        return dumps(value, what, MAX_DEPTH + 1)
+
+
 def _is_plain(value: Any, depth: int) -> bool:
     """Whether it is made of JSON's own types alone. Raises ``TypeError`` for a key that is no text.
 
-    It goes level by level, which takes half the time of recursion.
+    It goes level by level and checks each distinct key once, in a third of the time of recursion.
     """
-    level = [value]
+    level: list[Iterable[Any]] = [(value,)]
+    keys: set[Any] = set()
     while level:
-        below: list[Any] = []
-        for each in level:
-            kind = type(each)
-            if kind is str or each is None or kind is int or kind is bool:
-                continue
-            if kind is dict and depth:
-                "".join(each)
-                below += each.values()
-            elif (kind is list or kind is tuple) and depth:
-                below += each
-            elif kind is not Raw and (kind is not float or not math.isfinite(each)):
-                return False
+        below: list[Iterable[Any]] = []
+        for items in level:
+            for each in items:
+                if type(each) in _SCALARS:
+                    continue
+                kind = type(each)
+                if kind is dict and depth:
+                    keys.update(each)
+                    below.append(each.values())
+                elif (kind is list or kind is tuple) and depth:
+                    below.append(each)
+                elif kind is not float or not math.isfinite(each):
+                    return False
         level, depth = below, depth - 1
+    "".join(keys)
     return True
 
 
@@ -86,12 +99,21 @@ def _check(value: Any, depth: int, path: str) -> None:
         raise TypeError(f"{path:.120} {fault}")
 
 
-def loads(text: str | bytes) -> Any:
+def loads(text: str | bytes | Raw) -> Any:
     """Decode, raising nothing but ``ValueError`` whatever a peer has sent."""
     try:
         try:
             return _decode(text)
         except (msgspec.DecodeError, ValueError):  # perhaps a lone surrogate, or oslo's NaN
-            return json.loads(text if isinstance(text, str) else text.decode())
+            text = text if isinstance(text, str) else str(memoryview(text), "utf-8")
+            return json.loads(text, parse_float=_read_float, parse_constant=_read_float)
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
+
+
+class _NotFinite(float):
+    """msgspec refuses to encode a subclass, whereas it would write a plain NaN as null."""
+
+
+def _read_float(text: str) -> float:
+    return float(text) if math.isfinite(float(text)) else _NotFinite(text)

@@ -31,9 +31,10 @@ class Codec:
 
     def to_resource(self, id: str, value: Value) -> Resource:
         """Raises ``ValueError`` if the data does not fit the model."""
-        data = _json.loads(value.text)
         if self.converter:
-            data = self.converter.load(data, f"the data of {id!r:.80}")
+            data = self.converter.load_text(value.text, f"the data of {id!r:.80}")
+        else:
+            data = _json.loads(value.text)
         resource = Resource(id, value.revision, data)
         if value.labels:  # they were checked when they came, and checking doubles the time
             resource.__dict__["labels"] = unflatten(value.labels)

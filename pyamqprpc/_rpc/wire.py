@@ -19,7 +19,7 @@ EXPIRES_AT = 0.9  # the share of a call's timeout after which the broker drops i
 BUNDLE_FIELD = '"_bundle":true,'  # in a call whose reply may share a message with others
 BUNDLE_BYTES = 60_000  # the most that such a message holds; every broker and link can carry it
 
-_SEPARATOR = b"\x1e"  # between the replies of a bundle. As in RFC 7464, no JSON text has it.
+_SEPARATOR = b"\x1e"  # before each reply of a bundle, as in RFC 7464; no JSON text has it
 _ENVELOPE = '{"oslo.version":"2.0","oslo.message":'
 _CONTEXT = "_context_"
 
@@ -42,12 +42,12 @@ def wrap(payload: str, enveloped: bool) -> bytes:
 
 
 def bundle(replies: list[bytes]) -> bytes:
-    return _SEPARATOR.join(replies)
+    return replies[0] if len(replies) == 1 else _SEPARATOR.join([b"", *replies])
 
 
 def unbundle(body: bytes) -> list[bytes]:
     """The replies in a message. An ordinary one has just one."""
-    return body.split(_SEPARATOR) if len(body) <= BUNDLE_BYTES else [body]
+    return body.split(_SEPARATOR)[1:] if body.startswith(_SEPARATOR) else [body]
 
 
 def _escape(text: str) -> str:
@@ -136,6 +136,15 @@ def request(tail: bytes, enveloped: bool, *head: bytes | float) -> bytes:
     and the time left to its deadline, in milliseconds.
     """
     return _HEADS[len(head), enveloped] % head + tail
+
+
+_SUCCESS = re.compile(rb'{"_msg_id":"(\w+)","ending":true,"failure":null,"result":(?!null)')
+
+
+def split_success(reply: bytes) -> tuple[str, _json.Raw] | None:
+    """The message id and the undecoded result, if this is a success as our servers write one."""
+    match = _SUCCESS.match(reply)
+    return (match[1].decode(), _json.Raw(reply[match.end() : -1])) if match else None
 
 
 # The server's side

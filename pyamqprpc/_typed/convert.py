@@ -83,11 +83,15 @@ class Converter:
         return text
 
     def load(self, plain: Any, name: str) -> Any:
-        """The value of the annotated type that these plain JSON values stand for."""
+        """The value of the annotated type that this result of ``_json.loads`` stands for."""
         try:
-            return self._load(_json.dumps([plain], name, _json.MAX_DEPTH + 1), name)
+            return self._load(_json.dumps_loaded([plain], name), name)
         except EncodeError as error:  # oslo.messaging can send NaN
             raise Misfit(error) from None
+
+    def load_text(self, text: str, name: str) -> Any:
+        """The same from JSON text."""
+        return self._load(f"[{text}]", name)
 
     def _load(self, text: str | bytes, name: str) -> Any:
         try:
@@ -136,13 +140,9 @@ def _changed(sent: Any, arriving: Any) -> str | None:
     """The path to the first real difference. A tuple under ``Any`` may arrive as a list."""
     if sent == arriving:
         return None
-    if (
-        type(sent) is type(arriving) is datetime.datetime
-        and sent.isoformat() == arriving.isoformat()
-    ):
-        return (
-            None  # in the hour that a change of clocks repeats, times of two zones are never equal
-        )
+    if type(sent) is type(arriving) is datetime.datetime:
+        # In the hour that a change of clocks repeats, times of two zones are never equal.
+        return None if sent.isoformat() == arriving.isoformat() else ""
     ours, theirs = _parts(sent), _parts(arriving)
     same_kind = type(sent) is type(arriving) or isinstance(sent, (list, tuple, dict))
     if ours is None or theirs is None or not same_kind or ours.keys() != theirs.keys():

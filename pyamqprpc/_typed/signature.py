@@ -60,6 +60,7 @@ class TypedSignature:
         if self.yields:
             result = next(iter(typing.get_args(result)), Any)
         self._result = self._converter(result, "the result")
+        self.converts_result = self._result is not None
         self._result_name = "an item" if self.yields else "the result"
 
     def _converter(self, annotation: Any, what: str) -> Converter | None:

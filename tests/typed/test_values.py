@@ -15,7 +15,8 @@ import pydantic
 import pytest
 from typing_extensions import TypedDict
 
-from pyamqprpc import Api, ConfigError, EncodeError, InvalidArguments, RemoteError, rpc
+from pyamqprpc import Api, ConfigError, EncodeError, InvalidArguments, RemoteError, _json, rpc
+from pyamqprpc._typed.convert import Converter, Misfit
 
 
 class State(enum.Enum):
@@ -258,3 +259,9 @@ def test_an_annotation_that_cannot_be_used_is_named_at_serve_and_at_the_call(
         memory_bus.serve("echo", api())
     with pytest.raises(ConfigError, match=r"Echo\.echo"):
         memory_bus.client("echo").call(api.echo, 1)
+
+
+@pytest.mark.parametrize("text", ["NaN", "-Infinity", "1e999"])
+def test_a_number_that_only_oslo_sends_is_refused_and_not_taken_for_none(text):
+    with pytest.raises(Misfit, match="it.* which JSON cannot hold"):
+        Converter(list[float | None], "it").load(_json.loads(f"[1.5, {text}]"), "it")

@@ -50,10 +50,6 @@ class _Copy(Message):
         self.deadline = None
         self.headers = ()
 
-    @property
-    def is_awaited(self) -> bool:
-        return self.call.message is self
-
     def writing(self, now: float) -> bool:
         caller, call = self.caller, self.call
         if now >= call.deadline or call.future.abandoned:

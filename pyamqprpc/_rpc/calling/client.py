@@ -5,7 +5,8 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, overload
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, TypeVar, overload
 
 from pyamqprpc import _checks, _threads
 from pyamqprpc._clock import monotonic
@@ -25,13 +26,15 @@ from pyamqprpc._settings import Settings
 from .caller import OVERDUE, Caller
 from .future import Waiter
 from .gather import GatherCall
-from .invocation import Invocation
+from .invocation import Invocation, decoded
 from .options import ClientOptions, checked
 from .outgoing import Outgoing, Target
 from .stream import Stream, StreamCall, last_items
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+    from pyamqprpc._typed.signature import TypedSignature
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -114,8 +117,9 @@ class Client:
         """
         caller = self._caller()
         call, invocation = self._prepare(Outgoing, caller, method, args, kwargs, self._call_fields)
+        call.takes_raw_result = True
         if invocation is None:
-            return _send_and_wait(caller, call)
+            return decoded(_send_and_wait(caller, call), call.where)
         try:
             result = _send_and_wait(caller, call)
         except BaseException as error:
@@ -247,18 +251,11 @@ class Client:
     ) -> tuple[Call, Invocation | None]:
         """Convert the arguments, enter the middleware and encode. A cast has no ``call_fields``."""
         began, target, options, settings = monotonic(), self._target, self._options, self._settings
-        is_cast, scope, raises, typed = (
-            call_fields is None,
-            self._scope_fields,
-            options["raises"],
-            None,
-        )
+        is_cast, raises = call_fields is None, options["raises"]
+        typed, scope = None, self._scope_fields
         if not isinstance(method, str) or not method or args:
-            mark = self._contract_mark(method, args)
-            from pyamqprpc._typed.signature import signature_of
-
-            typed, method, raises = signature_of(mark), mark.name, mark.raises + raises
-            scope = self._contract_scope(mark)
+            typed, mark, scope = self._contract_method(method)
+            method, raises = mark.name, mark.raises + raises
         where = f"{target.topic}.{method:.200}{self._on_server}"
         if target.fanout and not is_cast:
             raise ConfigError(f"{where}: a fanout has no single reply, so use cast")
@@ -306,24 +303,39 @@ class Client:
             call.was_late = deadline <= began
         return call, invocation
 
-    def _contract_mark(self, method: object, args: tuple[Any, ...]) -> contract.Mark:
-        topic = self._target.topic
+    def _contract_method(self, method: object) -> "_ContractMethod":
+        topic, options = self._target.topic, self._options
         if isinstance(method, str) and method:
             raise ConfigError(
                 f"{topic}.{method:.200}: a method that is named as text takes only keywords"
             )
-        mark = contract.mark_of(method)
-        if mark is None or mark.owner is None:
-            raise ConfigError(
-                f"{topic}: the method must be a name or a method of an Api, not {method!r:.80}"
-            )
-        return mark
+        # Only functions are remembered: another callable may be unhashable, or keep much alive.
+        look_up = _look_up if type(method) is FunctionType else _look_up.__wrapped__
+        if found := look_up(method, options["version"], options["namespace"]):
+            return found
+        raise ConfigError(
+            f"{topic}: the method must be a name or a method of an Api, not {method!r:.80}"
+        )
 
-    def _contract_scope(self, mark: contract.Mark) -> str:
-        version = self._options["version"] or getattr(mark.owner, "rpc_version", None)
-        namespace = getattr(mark.owner, "rpc_namespace", self._options["namespace"])
-        versions.check_scope(version, namespace)
-        return wire.scope_fields(version, namespace)
+
+class _ContractMethod(NamedTuple):
+    signature: "TypedSignature"
+    mark: contract.Mark
+    scope_fields: str
+
+
+@functools.lru_cache(maxsize=4096)
+def _look_up(method: object, version: str | None, namespace: str | None) -> _ContractMethod | None:
+    """``version`` and ``namespace`` are the client's."""
+    mark = contract.mark_of(method)
+    if mark is None or mark.owner is None:
+        return None
+    from pyamqprpc._typed.signature import signature_of
+
+    version = version or getattr(mark.owner, "rpc_version", None)
+    namespace = getattr(mark.owner, "rpc_namespace", namespace)
+    versions.check_scope(version, namespace)
+    return _ContractMethod(signature_of(mark), mark, wire.scope_fields(version, namespace))
 
 
 class _LeavingOnError:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextvars import Context, copy_context
 from typing import TYPE_CHECKING, Any
 
+from pyamqprpc import _json
 from pyamqprpc._errors import EncodeError, RemoteError
 from pyamqprpc._rpc import failures, middleware
 from pyamqprpc._rpc.contract import ErrorClasses
@@ -50,13 +51,25 @@ class Invocation:
             raise failures.rebuild(error, self._raises) if isinstance(error, RemoteError) else error
         if self._typed is None or not self._typed.yields:
             return self.convert(result)
-        if type(result) is not list:
+        if type(result := decoded(result, self._where)) is not list:
             raise RemoteError("EncodeError", "its result is no list of items", "", self._where)
         return [self.convert(item) for item in result]
 
     def convert(self, plain: Any) -> Any:
         """A result, or one item of a generator."""
+        if not (self._typed and self._typed.converts_result):
+            return decoded(plain, self._where)
         try:
-            return self._typed.load(plain) if self._typed else plain
+            return self._typed.load(plain)
         except EncodeError as misfit:
             raise RemoteError("EncodeError", str(misfit), "", self._where) from None
+
+
+def decoded(result: Any, where: str) -> Any:
+    """A result as JSON values, also if the I/O thread has left it as text."""
+    if type(result) is not _json.Raw:
+        return result
+    try:
+        return _json.loads(result)
+    except ValueError as error:
+        raise RemoteError("EncodeError", f"its result cannot be read: {error}", "", where) from None

@@ -44,6 +44,7 @@ class Outgoing(Call):
     via = ""  # the key of the control queues that it goes to, in place of its target's queue
     origin: Request | None = None  # the request whose method made it
     blocking = True  # the thread that made it waits for it
+    takes_raw_result = False  # that thread decodes the result, and so spares the I/O thread
     #: Turns its result or error into what the future gets. It runs users' code.
     finish: Callable[[Any, BaseException | None], Any] | None = None
 

@@ -221,6 +221,12 @@ class SharedReplies(Replies):
                 self._on_reply(body, delivery.redelivered)
 
     def _on_reply(self, body: bytes, redelivered: bool) -> None:
+        if success := wire.split_success(body):
+            call = self._pending.calls.get(success[0])
+            if call and call.takes_raw_result:
+                self._cuts.arrived(len(body))
+                self._hand_over(call, {"ending": True, "result": success[1]}, len(body))
+                return
         if (payload := self._read(body)) is None:
             return
         msg_id = payload.get("_msg_id")

@@ -118,7 +118,7 @@ class _Reply(Message):
         self.jobs = [job]
         self.last = last  # nothing follows it, so its requests are acked behind it
         self._bodies = [body]
-        self._size = len(body)
+        self._size = 1 + len(body)
 
     def add(self, job: Job, body: bytes) -> bool:
         """Take a further reply, if there is room for it."""
