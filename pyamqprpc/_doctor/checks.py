@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Literal, NamedTuple
 
 from pyamqprpc._amqp import dialects, rabbitmq
-from pyamqprpc._amqp.channel import Channel
+from pyamqprpc._amqp.channel import Channel, Delivery
 from pyamqprpc._amqp.connection import Connection
 from pyamqprpc._amqp.dial import declare_on_own_connection
 from pyamqprpc._amqp.entities import (
@@ -125,11 +125,8 @@ class Doctor:
             yield Finding("message size", "ok", f"it takes {size} bytes")
 
     def _queue(self, queue: Queue) -> Iterator[Finding]:
-        async def consume(channel: Channel) -> None:
-            await channel.consume(queue.name, lambda delivery: None)[1]
-
         self._probe.make(queue)
-        self._probe.on_channel(consume)
+        self._consume_briefly(queue)
         self._usable.append(queue)
         yield Finding("queues", "ok", f"{self._label(queue)} can be declared and consumed")
 
@@ -163,9 +160,8 @@ class Doctor:
     def _lifetimes(self) -> Iterator[Finding]:
         self._refill(1)
         time.sleep(self._seconds)
-        found = {queue.name: self._probe.find(queue) for queue in self._usable}
-        gone = [queue for queue in self._usable if not found[queue.name]]
-        emptied = [q for q in self._usable if q not in gone and not found[q.name].message_count]
+        gone = [queue for queue in self._usable if not self._probe.find(queue)]
+        emptied = [q for q in self._usable if q not in gone and not self._has_a_message(q)]
         within = f"within {self._seconds:g} s"
         for queues, what in [
             (gone, f"an expires policy deletes unused queues {within}"),
@@ -241,6 +237,24 @@ class Doctor:
         self._probe.make(queue)  # in case it has expired
         self._probe.on_channel(lambda channel: channel.bind(queue.name, exchange, key))
         self._send(exchange, key, b"{}", deadline=monotonic())
+
+    def _consume_briefly(self, queue: Queue) -> list[Delivery]:
+        deliveries: list[Delivery] = []
+
+        async def consume(channel: Channel) -> None:
+            await channel.consume(queue.name, deliveries.append)[1]
+            await channel.set_prefetch(0)  # a round trip, in which a delivery can come
+
+        self._probe.on_channel(consume)
+        return deliveries
+
+    def _has_a_message(self, queue: Queue) -> bool:
+        """A broker may go on counting an expired message until a consumer comes for it."""
+
+        def is_counted() -> bool:
+            return bool(getattr(self._probe.find(queue), "message_count", 0))
+
+        return is_counted() and (bool(self._consume_briefly(queue)) or is_counted())
 
     def _refill(self, count: int) -> None:
         """Give each queue just this many messages, unless a policy drops some."""

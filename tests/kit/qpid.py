@@ -112,10 +112,11 @@ class QpidAdmin(Admin):
             {
                 "name": row["name"],
                 "user": row["principal"],
+                "timeout": row["heartbeatDelay"],
                 "channels": row["statistics"]["sessionCount"],
             }
             for row in self.broker.manage("GET", "connection/AMQP")
-            if row.get("addressSpaceName") == self.vhost and row["clientProduct"] == "pyamqprpc"
+            if (row.get("addressSpace"), row.get("clientProduct")) == (self.vhost, "pyamqprpc")
         ]
 
     def channels(self):
@@ -128,10 +129,7 @@ class QpidAdmin(Admin):
     def close_connections(self):
         for row in self.connections():
             with suppress(BrokerError):  # it has ended meanwhile
-                self.broker.manage(
-                    "DELETE",
-                    f"connection/AMQP/{quote(row['name'], safe='').replace('%2F', '%252F')}",
-                )
+                self.broker.manage("DELETE", f"connection/AMQP/{quote(row['name'])}")
 
     def add_user(self, password="secret", **permissions):
         if permissions:

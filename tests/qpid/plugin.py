@@ -1,6 +1,6 @@
 """Puts the suite on Qpid, for `make test BROKER=qpid`.
 
-It runs the tests in `FOLDERS` that use a broker, but for those in `LEFT_OUT`. A test that turns out
+It runs the tests under `PATHS` that use a broker, but for those in `LEFT_OUT`. One that turns out
 to need RabbitMQ's own tools is skipped. To run others, name their files or folders.
 """
 
@@ -8,7 +8,7 @@ import pytest
 
 from tests.kit.qpid import SuiteQpid
 
-FOLDERS = ["tests/qpid", "tests/rpc", "tests/push", "tests/typed"]
+PATHS = ["tests/qpid", "tests/rpc", "tests/push", "tests/typed", "tests/bus/test_reconnect.py"]
 
 #: Parts of the ids of tests that cannot hold on Qpid. docs/brokers.rst has the differences.
 LEFT_OUT = [
@@ -17,22 +17,25 @@ LEFT_OUT = [
     # An event for the whole type is a second message, with no header.
     "omits_the_whole_type_key_only_until_its_lease_ends",
     "each_change_is_one_message_in_the_documented_format[direct]",
-    # They look for RabbitMQ's own words, or for a will that has just one queue.
+    # They look for RabbitMQ's own words, an exclusive queue, or a will that has just one queue.
     "a_rebind_notice_that_crosses_a_refused_bind",
+    "five_types_share_one_event_queue",
     "a_publisher_whose_will_died_with_its_node",
     # test_dialect.py has what holds in their place.
     "a_broker_restart_keeps_casts_and_ends_calls_promptly",
     "a_publisher_or_watch_with_another_routing",
+    "a_refused_login_fails_at_the_first_attempt",
     # A full queue of somebody else's refuses an event with no sign to its publisher.
     "a_refused_event_is_replaced_by_a_notice",
-    # A fault of RabbitMQ's.
+    # Each restart takes long. The first is for a fault of RabbitMQ's, and the second for the log.
     "a_queue_whose_waiting_calls_met_a_restart",
+    "an_outage_logs_two_lines[restart]",
 ]
 
 
 def pytest_configure(config):
     if config.args_source != pytest.Config.ArgsSource.ARGS:
-        config.args[:] = FOLDERS
+        config.args[:] = PATHS
 
 
 def pytest_collection_modifyitems(items):

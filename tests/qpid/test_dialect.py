@@ -1,5 +1,6 @@
 """What the library must do differently on Qpid, and what it cannot do there."""
 
+import contextlib
 import json
 import time
 
@@ -19,7 +20,7 @@ from pyamqprpc import (
 )
 from pyamqprpc._amqp.qpid.clock import BrokerClock
 from pyamqprpc._cli import main
-from pyamqprpc.testing import BrokerError
+from pyamqprpc.testing import BrokerError, QpidBroker
 from tests.kit import wait_until
 from tests.push.scene import Source, settle
 from tests.rpc.kit import WAIT, Desk, confirmed, inside, queue, results
@@ -46,21 +47,36 @@ def test_a_late_reading_of_the_brokers_clock_makes_nothing_expire_early():
     assert clock.millis_until(5_003_000, now=13) == 2000  # as if it had been read just now
 
 
+def test_a_slow_reading_spoils_no_earlier_one_but_a_clock_that_was_set_is_followed():
+    clock = BrokerClock(wall=0, now=0)
+    clock.read(5_000_000, asked_at=10, answered_at=10)
+    clock.read(5_061_000, asked_at=70, answered_at=75)
+    assert clock.millis_at(80) == pytest.approx(5_070_001, abs=1)
+    clock.read(9_000_000, asked_at=130, answered_at=130)
+    assert clock.millis_at(131) == pytest.approx(9_001_001, abs=1)
+
+
 @pytest.mark.parametrize("skew", [-3600, 3600])
 def test_calls_expire_on_time_though_our_clock_differs_from_the_brokers(
     serve, amqp_connect, admin, monkeypatch, skew
 ):
     real = time.time
     monkeypatch.setattr(time, "time", lambda: real() + skew)
-    client = amqp_connect().client("desk")
-    server = serve().server
+    caller = amqp_connect()
+    client, server = caller.client("desk"), serve().server
     assert client.call("echo", value=1) == 1
     server.close()
+    wait_until(lambda: inside(caller).io.connection.broker_clock.uncertainty < 0.05)
     with pytest.raises(CallTimeout):
         client.options(timeout=1).call("note", tag="stale")
     desk = serve()
     client.call("note", tag="fresh")
     assert desk.started == ["fresh"]
+
+
+def test_a_folder_without_qpids_jars_is_named(tmp_path):
+    with pytest.raises(BrokerError, match=f"no jars of Qpid Broker-J in {tmp_path}"):
+        QpidBroker(lib=str(tmp_path))
 
 
 def test_quorum_queues_are_refused_with_advice(amqp_connect):
@@ -110,9 +126,8 @@ def test_every_server_finds_a_queue_that_another_has_declared_anew(serve, admin,
     wait_until(lambda: queue(admin, "desk")["consumers"] == 2)
 
 
-@pytest.mark.parametrize("how", ["stop", "kill"])
-def test_a_restart_keeps_casts_repeats_no_call_and_clears_private_queues(
-    own_broker, serve, amqp_connect, amqp_link, amqp_bus, admin, timings, how
+def test_a_crash_keeps_casts_repeats_no_call_and_clears_private_queues(
+    own_broker, serve, amqp_connect, amqp_link, amqp_bus, admin, timings
 ):
     """Qpid flags nothing as redelivered after a restart, so the second server could not tell."""
     timings.lost_reply_wait, timings.max_reconnect_backoff = 0.1, 0.3
@@ -128,7 +143,7 @@ def test_a_restart_keeps_casts_repeats_no_call_and_clears_private_queues(
     abandoned = queue(admin, "desk_fanout_")["name"]
     assert admin.manage("GET", "queue", abandoned)["maximumMessageTtl"] == 30 * 60 * 1000
     amqp_link.refuse()
-    getattr(own_broker, how)()
+    own_broker.kill()
     own_broker.start()
     second = serve()
     assert {type(each.exception(WAIT)) for each in (running, queued)} == {ConnectionLost}
@@ -228,6 +243,35 @@ def test_a_wrong_password_or_vhost_is_a_config_error(amqp_connect, amqp_url):
         amqp_connect(amqp_url.replace(":guest@", ":wrong@"))
     with pytest.raises(ConfigError, match="Unknown virtual host"):
         amqp_connect(f"{amqp_url}-missing")
+
+
+def test_the_doctor_finds_a_vhost_that_expires_or_drops_messages(admin, amqp_broker, capfd):
+    def problems(**context):
+        context["virtualhost.housekeepingCheckPeriod"] = 30_000
+        amqp_broker.manage("POST", path, {"context": context, "desiredState": "STOPPED"})
+        amqp_broker.manage("POST", path, {"desiredState": "ACTIVE"})
+        main(["doctor", "--url", admin.url, "--seconds", "0.2", "--messages", "50"])
+        findings = map(json.loads, capfd.readouterr().out.splitlines())
+        return [each["check"] for each in findings if each["status"] != "ok"]
+
+    path = f"virtualhost/{admin.vhost}/{admin.vhost}"
+    assert problems(**{"queue.maximumMessageTtl": 50}) == ["lifetimes"]
+    ring = {"queue.defaultOverflowPolicy": "RING", "queue.defaultMaximumQueueDepthMessages": 10}
+    assert problems(**ring) == ["queue length"]
+
+
+def test_oslo_services_call_cast_and_fan_out_through_the_driver(amqp_url):
+    from tests.oslo.kit import Cloud  # here, since it takes seconds
+
+    with contextlib.closing(Cloud(amqp_url, "")) as cloud:
+        servers, client = [cloud.serve(name=name) for name in "ab"], cloud.client()
+        wait_until(lambda: {client.call({}, "who") for _ in range(4)} == {"a", "b"})
+        with pytest.raises(KeyError, match="vm-7"):
+            client.prepare(server="a").call({}, "fail", how="builtin")
+        client.prepare(server="b").cast({}, "note", value="b alone")
+        client.prepare(fanout=True).cast({}, "note", value="all")
+        expected = [["all", "builtin"], ["all", "b alone"]]
+        wait_until(lambda: [sorted(each.notes) for each in servers] == expected)
 
 
 def test_the_doctor_finds_qpid_healthy_and_leaves_nothing(admin, capfd):

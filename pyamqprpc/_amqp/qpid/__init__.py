@@ -78,8 +78,6 @@ def translate(queue: Queue) -> Queue:
     rules = rabbitmq.queue_rules(queue.arguments)
     # A vhost may be set to store every message, and a call that outlasts a restart can run twice.
     arguments: rabbitmq.Arguments = {"holdOnPublishEnabled": True, "messageDurability": "DEFAULT"}
-    if queue.exclusive:  # else Qpid hangs up on our next connection, if that looks for the queue
-        arguments["exclusive"] = "PRINCIPAL"
     if queue.private and rules.expires < math.inf:
         # No queue expires. That of a crashed process at least empties, and goes at a restart.
         arguments["maximumMessageTtl"] = round(rules.expires * 1000)
@@ -88,7 +86,13 @@ def translate(queue: Queue) -> Queue:
         arguments["maximumQueueDepthMessages"] = rules.max_length
     if rules.max_bytes < math.inf:
         arguments["maximumQueueDepthBytes"] = rules.max_bytes
-    return queue._replace(durable=queue.durable and not queue.private, arguments=arguments)
+    return Queue(
+        queue.name,
+        durable=queue.durable and not queue.private,
+        exclusive=False,  # or Qpid would hang up on our next connection, if that looked for it
+        auto_delete=queue.auto_delete or queue.exclusive,
+        arguments=arguments,
+    )
 
 
 def will_key(queue: Queue) -> str | None:

@@ -15,6 +15,7 @@ from pyamqprpc._amqp.connection import Borrower, Connection
 from pyamqprpc._amqp.entities import ACCESS_REFUSED, NOT_FOUND, Refused
 from pyamqprpc._amqp.message import Headers
 from pyamqprpc._amqp.tasks import Promise, Timer
+from pyamqprpc._backoff import backoff
 from pyamqprpc._clock import monotonic
 
 from .channel import QpidChannel
@@ -23,6 +24,7 @@ from .clock import BrokerClock
 _log = _logs.get(__name__)
 
 READ_CLOCK_EVERY = 60.0
+PRECISE, FIRST_REREAD = 0.01, 0.05  # a reading less certain than the first is soon taken again
 _CLOSE = spec.Connection.Close.INDEX.to_bytes(4, "big")
 _FOR_ONE_REQUEST = (ACCESS_REFUSED, qpid.NOT_ALLOWED, qpid.INVALID_ARGUMENT)
 
@@ -38,6 +40,7 @@ class QpidConnection(Connection):
         self.serials: Iterator[int] = itertools.count()
         self._stopped: set[Channel] = set()  # those on which the broker has stopped the flow
         self._clock_is_read: Promise[None] = Promise()
+        self._rereads = itertools.count(1)
         self._reading = Timer(self.clock, self._read_clock)
         self._checking = Timer(self.clock, self._check_queues)
         self._read_clock()
@@ -81,6 +84,8 @@ class QpidConnection(Connection):
             properties.decode(delivery.properties)
             self.broker_clock.read(properties.timestamp, asked_at, monotonic())
             channel.close()
+            if self.broker_clock.uncertainty > PRECISE:
+                self._reading.set_in(backoff(next(self._rereads), FIRST_REREAD, READ_CLOCK_EVERY))
 
         def on_close(error: Refused) -> None:
             if error.code:
