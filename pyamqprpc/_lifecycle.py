@@ -19,9 +19,7 @@ from ._settings import Settings
 from ._shutdown import Attached, Part, Shutdown
 
 EXIT_TIMEOUT = 30  # for a bus that is still open when the process exits
-HANDLER_WAIT = (
-    1.0  # how long `close` waits in a signal handler that has interrupted a lock's holder
-)
+HANDLER_WAIT = 1.0  # of a `close` in a signal handler that has interrupted a lock's holder
 
 P = TypeVar("P", bound=Part)
 

@@ -9,6 +9,7 @@ from pyamqprpc._errors import ConfigError
 
 from ._backend import VERSION, Backend, check_version, run
 from ._database import Database, backend_of
+from ._ledger import installed
 from ._revisions import ALL
 from ._rows import Rows
 from ._source import Source, check_sources
@@ -69,7 +70,7 @@ def uninstall(engine: sa.Engine | sa.Connection, *sources: Source) -> None:
             type = backend.literal(source.type)
             for table in ("sources", "notes", "revisions"):
                 run(connection, f"DELETE FROM {backend.prefix}{table} WHERE type = {type}")
-        if not connection.scalar(sa.text(f"SELECT count(*) FROM {backend.prefix}sources")):
+        if not installed(connection, backend):
             run(connection, *backend.drop_tables())
 
 
@@ -106,12 +107,12 @@ def _has_tables(connection: sa.Connection, backend: Backend) -> bool:
 def _stale(connection: sa.Connection, backend: Backend, sources: Sequence[Source]) -> list[Source]:
     if not _has_tables(connection, backend):
         return list(sources)
-    known = connection.scalars(sa.text(f"SELECT type FROM {backend.prefix}sources")).all()
+    known = installed(connection, backend)
     return [s for s in sources if s.type not in known or not backend.has_triggers(connection, s)]
 
 
 def _check_columns(connection: sa.Connection, source: Source) -> None:
-    """The database would accept a trigger on a missing column, and then fail every write."""
+    """The database would accept a trigger on a missing column, which could note no key."""
     for column in source._watched:
         try:
             connection.execute(sa.select(column).limit(0))

@@ -18,6 +18,11 @@ class Backlog(NamedTuple):
     age: float  # of the oldest, in seconds
 
 
+def installed(connection: sa.Connection, backend: Backend) -> Sequence[str]:
+    """The types of all the database's sources."""
+    return connection.scalars(sa.text(f"SELECT type FROM {backend.prefix}sources")).all()
+
+
 def backlogs(
     connection: sa.Connection, backend: Backend, types: Sequence[str]
 ) -> dict[str, Backlog]:

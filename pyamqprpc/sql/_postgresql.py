@@ -35,6 +35,7 @@ class _Trigger(NamedTuple):
     name: str
     when: str
     table: str
+    column: str
     level: str
     argument: int
 
@@ -88,7 +89,7 @@ END $$"""
             *(
                 f"CREATE TRIGGER {name} {when} ON {table} FOR EACH {level} "
                 f"EXECUTE FUNCTION {function}('{argument}')"
-                for name, when, table, level, argument in self._triggers(source)
+                for name, when, table, _, level, argument in self._triggers(source)
             ),
         ]
 
@@ -98,28 +99,35 @@ END $$"""
     def has_triggers(self, connection: sa.Connection, source: Source) -> bool:
         query = sa.text("""
             SELECT count(*) FROM pg_trigger JOIN pg_proc ON pg_proc.oid = tgfoid
-            JOIN unnest(CAST(:names AS text[]), CAST(:tables AS text[])) AS wanted (name, place)
+            JOIN unnest(CAST(:names AS text[]), CAST(:tables AS text[]), CAST(:columns AS text[]))
+                AS wanted (name, place, key)
                 ON tgname = wanted.name AND tgrelid = to_regclass(wanted.place)
+            JOIN pg_attribute ON attrelid = tgrelid AND attname = CAST(wanted.key AS name)
             WHERE tgenabled IN ('O', 'A') AND prosrc = :body""")
         triggers = list(self._triggers(source))
-        names, tables = [each.name for each in triggers], [each.table for each in triggers]
-        wanted = {"names": names, "tables": tables, "body": self._body(source)}
-        return bool(connection.scalar(query, wanted) == len(names))
+        wanted = {
+            "names": [each.name for each in triggers],
+            "tables": [each.table for each in triggers],
+            "columns": [each.column for each in triggers],
+            "body": self._body(source),
+        }
+        return bool(connection.scalar(query, wanted) == len(triggers))
 
     def _drop_function(self, source: Source) -> str:
         return f"DROP FUNCTION IF EXISTS pyamqprpc.{object_name(source)}() CASCADE"
 
     def _triggers(self, source: Source) -> Iterator[_Trigger]:
         for number, column in enumerate(source._watched):
-            name, table = f"{object_name(source)}_{number}", self.table_of(column)
-            yield _Trigger(f"{name}_row", "AFTER INSERT OR UPDATE OR DELETE", table, "ROW", number)
-            yield _Trigger(f"{name}_truncate", "BEFORE TRUNCATE", table, "STATEMENT", number)
+            name, place = f"{object_name(source)}_{number}", (self.table_of(column), column.name)
+            yield _Trigger(f"{name}_row", "AFTER INSERT OR UPDATE OR DELETE", *place, "ROW", number)
+            yield _Trigger(f"{name}_truncate", "BEFORE TRUNCATE", *place, "STATEMENT", number)
 
     def _body(self, source: Source) -> str:
         """The function of all a source's triggers. Its argument says which column is meant.
 
         A truncation reads the rows that it is about to remove. Above READ COMMITTED it may not see
-        the newest, so it also leaves a note for the relay to go through all that it knows.
+        the newest, so it also leaves a note for the relay to go through all that it knows. So does
+        a trigger whose column a migration has dropped or renamed, rather than fail the writer.
         """
         type, branches = self.literal(source.type), []
         for number, column in enumerate(source._watched):
@@ -139,8 +147,10 @@ DECLARE
     old_key text;
     new_key text;
 BEGIN
-    CASE TG_ARGV[0]{"".join(branches)}
-    END CASE;
+    BEGIN CASE TG_ARGV[0]{"".join(branches)}
+    END CASE; EXCEPTION WHEN undefined_column THEN
+        {note}'{ALL}');
+    END;
     IF new_key <> '' THEN
         {note}new_key);
     END IF;

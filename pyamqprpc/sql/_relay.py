@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from collections.abc import Sequence
 
 import sqlalchemy as sa
 
@@ -16,9 +17,16 @@ from ._poller import Poller
 from ._sender import Sender
 from ._source import Source, check_sources
 from ._store import Store
+from ._watchdog import Watchdog
 
 
-def publish(bus: Bus, engine: sa.Engine, *sources: Source, interval: float = 0.1) -> "Relay":
+def publish(
+    bus: Bus,
+    engine: sa.Engine,
+    *sources: Source,
+    interval: float = 0.1,
+    raises: Sequence[type[BaseException]] = (),
+) -> "Relay":
     """Relay the sources' changes as events, and answer watchers' fetches and listings.
 
     It returns once it is answering. Any number of processes may do this at once. It raises
@@ -27,6 +35,7 @@ def publish(bus: Bus, engine: sa.Engine, *sources: Source, interval: float = 0.1
 
     :param engine: Says how to connect. The relay opens connections of its own, outside its pool.
     :param interval: Seconds between the queries that look for changes.
+    :param raises: Expected errors of the bus's middleware, which are logged with no traceback.
     """
     if not isinstance(bus, Bus):
         raise ConfigError(f"the first argument must be a Bus, not this {type(bus).__name__}")
@@ -34,7 +43,7 @@ def publish(bus: Bus, engine: sa.Engine, *sources: Source, interval: float = 0.1
     _checks.seconds("interval", interval)
     relay = Relay(bus, Database(engine))
     try:
-        relay._start(sources, interval)
+        relay._start(sources, interval, raises)
     except BaseException:
         relay.close(timeout=2)
         raise
@@ -50,10 +59,12 @@ class Relay:
     def __init__(self, bus: Bus, database: Database) -> None:
         self._bus = bus
         self._database = database
-        self._metrics = bus._lifecycle.caller().io.metrics
+        self._io = bus._lifecycle.caller().io
+        self._metrics = self._io.metrics
         self._stopping = _Stopping(database)
         self._publishers: dict[str, Publisher] = {}
         self._senders: dict[str, Sender] = {}
+        self._watchdogs: dict[str, Watchdog] = {}
         self._threads: list[threading.Thread] = []  # those that have started
 
     def __repr__(self) -> str:
@@ -74,12 +85,18 @@ class Relay:
             for publisher in self._publishers.values():
                 publisher.close(timeout and max(0, deadline - monotonic()))
 
-    def _start(self, sources: tuple[Source, ...], interval: float) -> None:
+    def _start(
+        self, sources: tuple[Source, ...], interval: float, raises: Sequence[type[BaseException]]
+    ) -> None:
         stores = [Store(self._database, source) for source in sources]
         for store in stores:
             store.check()
         for store in stores:
-            publisher = self._bus.publisher(store.type, fetch=store.fetch, list_ids=store.list_ids)
+            watchdog = self._watchdogs[store.type] = Watchdog(self._io)
+            fetch, list_ids = watchdog.guard(store.fetch), watchdog.guard(store.list_ids)
+            publisher = self._bus.publisher(
+                store.type, fetch=fetch, list_ids=list_ids, raises=raises
+            )
             self._publishers[store.type] = publisher
             self._senders[store.type] = Sender(store, publisher, self._stopping)
         wakes = {type: sender.wake for type, sender in self._senders.items()}
@@ -87,6 +104,8 @@ class Relay:
         for type, sender in self._senders.items():
             self._metrics.relay_backlog.add(sender, functools.partial(poller.backlog, type), type)
             self._metrics.relay_lag.add(sender, functools.partial(poller.lag, type), type)
+            why_blind = functools.partial(poller.why_blind, type)
+            self._watchdogs[type].start(why_blind, self._publishers[type]._announce_loss)
         self._bus._lifecycle.attach(self._stop)
         for thread in (poller.thread, *(sender.thread for sender in self._senders.values())):
             thread.start()
@@ -96,6 +115,8 @@ class Relay:
         """A closing bus calls this too, and then closes the publishers itself."""
         deadline = monotonic() + timeout
         self._stopping.set()
+        for watchdog in self._watchdogs.values():
+            watchdog.stop()
         for sender in self._senders.values():
             sender.wake.set()
             self._metrics.forget(sender)

@@ -8,6 +8,7 @@ from pyamqprpc._backoff import backoff
 from pyamqprpc._errors import Closed, EncodeError
 from pyamqprpc._push.publishing.publisher import Publisher
 
+from ._revisions import ALL
 from ._store import Batch, Store
 from ._trouble import warn
 
@@ -63,6 +64,8 @@ class Sender:
         batch = self._context.copy().run(self._store.read_batch, self._resume)
         self._resume = batch.resume
         if batch.fold:
+            if ALL in batch.fold.notes:  # a row may have gone of which our tables have no record
+                self._publisher._announce_loss()
             self._publish(batch)
             self._flush()
             self._store.fold(batch.fold)

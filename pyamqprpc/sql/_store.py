@@ -79,6 +79,8 @@ class Store:
                 if not noted:
                     return Batch()
                 counts = self._ledger.counts(connection, noted)
+            if ALL in counts.notes:  # a trigger whose column has gone leaves such notes too
+                check_installed(connection, self._backend, self._source)
             batch, keys = Batch(resume=noted[-1] if len(noted) == BATCH else None), {}
             for packed in counts.notes:
                 key = self._backend.unpack(packed)

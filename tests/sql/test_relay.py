@@ -9,7 +9,7 @@ import pytest
 import sqlalchemy as sa
 
 from pyamqprpc import Closed, ConfigError, sql
-from pyamqprpc.sql import _poller, _postgresql, _sender, _store
+from pyamqprpc.sql import _poller, _postgresql, _sender, _store, _watchdog
 from tests.kit import metric, wait_until
 
 from .models import A, B, C, Group, Port, Rule, groups_loaded_by, load_groups, ports
@@ -189,7 +189,11 @@ def test_a_relay_that_freezes_in_a_fold_stops_no_other(db, fleet, monkeypatch):
 
 
 @on("psycopg", "psycopg2")
-def test_an_idle_relay_makes_one_query_an_interval_for_all_sources(db, fleet, postgres):
+def test_an_idle_relay_makes_one_query_an_interval_for_all_sources(
+    db, fleet, postgres, monkeypatch
+):
+    monkeypatch.setattr(_poller, "CHECK_EVERY", 3600)
+
     def statements():
         return re.findall("LOG:  (?:statement|execute [^:]*): (.*)", postgres.log()[start:])
 
@@ -214,16 +218,70 @@ def test_the_applications_pool_is_neither_needed_nor_touched(db, fleet):
 
 
 @on_sqlite
-def test_triggers_that_vanish_under_a_relay_show_as_lag(db, fleet, monkeypatch, caplog):
+def test_triggers_that_vanish_under_a_relay_show_as_lag_and_put_watches_out_of_sync(
+    db, fleet, monkeypatch, caplog
+):
     monkeypatch.setattr(_poller, "CHECK_EVERY", 0.02)
+    monkeypatch.setattr(_watchdog, "LOOK_EVERY", 0.02)
     fleet.relay()
+    watch, other = fleet.watch("groups"), fleet.watch("ports")
     db.commit("DROP TABLE rules")
+    Rule.__table__.create(db.engine)
+    wait_until(lambda: "its triggers are missing" in watch._syncer.last_failure)
+    assert (watch.synced, other.synced) == (False, True)
     wait_until(
         lambda: fleet.gauge("lag_seconds") > 0.1 and fleet.gauge("lag_seconds", "ports") == 0
     )
     assert "groups: its triggers are missing" in caplog.text
     db.install()
-    wait_until(lambda: fleet.gauge("lag_seconds") == 0)
+    wait_until(lambda: fleet.gauge("lag_seconds") == 0 and watch.synced)
+
+
+@on_postgresql
+def test_a_relay_that_hangs_in_its_poll_puts_watches_out_of_sync(db, fleet, monkeypatch):
+    monkeypatch.setattr(_watchdog, "LOOK_EVERY", 0.02)
+    fleet.relay()
+    watch = fleet.watch("groups", 1)
+    monkeypatch.setattr(_poller, "BLIND_AFTER", 0.2)
+    blocker = db.begin("LOCK TABLE pyamqprpc.notes")
+    wait_until(lambda: "out of the relay's reach" in watch._syncer.last_failure)
+    assert not watch.synced
+    blocker.rollback()
+    assert watch.wait_synced()
+
+
+def test_a_row_that_went_while_no_relay_or_trigger_saw_it_leaves_the_caches(db, fleet):
+    sql.uninstall(db.engine, ports)
+    db.commit(add(Port, id=A))  # it has no revision, so our tables know nothing of it
+    sql.install(db.engine, ports)
+    with fleet.relay(ports):
+        watch = fleet.watch("ports")
+    assert list(watch.snapshot()) == [str(A)]
+    Port.__table__.drop(db.engine)
+    db.install(ports)
+    fleet.relay(ports)
+    wait_until(lambda: not watch.snapshot())
+
+
+def test_a_source_that_nobody_relays_is_reported(db, fleet, monkeypatch, caplog):
+    monkeypatch.setattr(_poller, "CHECK_EVERY", 0.02)
+    monkeypatch.setattr(_poller, "ABANDONED_AFTER", 0.05)
+    fleet.relay(ports)
+    db.commit(add(Group, id=1), add(Port, id=A))
+    wait_until(lambda: "groups: nobody has relayed its 1 notes" in caplog.text)
+    assert "ports: nobody" not in caplog.text
+
+
+@on_sqlite
+def test_a_fetch_that_middleware_refuses_as_expected_logs_no_traceback(db, memory_connect, caplog):
+    def check_token(request):
+        raise PermissionError("no token")
+
+    bus = memory_connect(server_middleware=[check_token])
+    sql.publish(bus, db.install().engine, ports, raises=[PermissionError])
+    watch = bus.watch("ports", everything=True)
+    wait_until(lambda: "PermissionError: no token" in watch._syncer.last_failure)
+    assert not any(record.exc_info for record in caplog.records)
 
 
 @on_sqlite

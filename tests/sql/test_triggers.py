@@ -9,7 +9,7 @@ import pytest
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
-from pyamqprpc import sql
+from pyamqprpc import ConfigError, sql
 
 from .models import A, B, Group, Port, Rule, groups, ports
 from .scene import add, group, on, on_each_driver, on_postgresql, relayed, relayed_data
@@ -207,3 +207,29 @@ def test_a_reader_gives_way_to_a_writer_that_locks_tables_in_the_other_order(db)
         writer.execute(add(Group, id=1, name="reloaded"))
         writer.commit()
         assert [each.data for each in fetched.result()] == [group(name="reloaded")]
+
+
+@on_postgresql
+@pytest.mark.parametrize("change", ["RENAME group_id TO owner", "DROP group_id"])
+def test_a_column_that_a_migration_takes_away_fails_no_writer_but_stops_the_relay(db, change):
+    store = db.install().store(groups)
+    db.commit(add(Group, id=1), add(Rule, group_id=1, port=22))
+    relayed(store)
+    db.commit(f"ALTER TABLE rules {change}", "UPDATE rules SET port = 80")
+    db.commit("TRUNCATE rules")
+    for step in (store.check, lambda: store.read_batch(None)):
+        with pytest.raises(ConfigError, match="triggers are missing, disabled or out of date"):
+            step()
+
+
+@on_postgresql
+def test_a_write_while_a_column_had_another_name_is_published(db):
+    store = db.install().store(groups)
+    db.commit(add(Group, id=1), add(Rule, group_id=1, port=22))
+    relayed(store)
+    db.commit(
+        "ALTER TABLE rules RENAME group_id TO owner",
+        "UPDATE rules SET port = 80",
+        "ALTER TABLE rules RENAME owner TO group_id",
+    )
+    assert relayed_data(store) == {"1": group(80)}
