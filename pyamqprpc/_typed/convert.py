@@ -15,7 +15,8 @@ _CONFIG = pydantic.ConfigDict(
     revalidate_instances="always",  # or a dataclass could hold anything
     ser_json_bytes="base64",
     val_json_bytes="base64",
-    ser_json_inf_nan="constants",  # which is refused later; the default would send null
+    allow_inf_nan=False,
+    ser_json_inf_nan="constants",  # under `Any`; it is refused later, but the default sends null
 )
 _SCALAR_ERRORS = {"int_type", "float_type", "bool_type", "string_type"}
 # The kinds of pydantic's schema whose every valid value survives JSON.
@@ -26,7 +27,13 @@ _EXACT = {
     *("list", "tuple", "set", "frozenset", "dict", "nullable", "default"),
     *("dataclass", "dataclass-args", "dataclass-field", "definitions", "definition-ref"),
 }
-_INEXACT_OPTIONS = ("serialization", "serialization_exclude", "post_init", "init_only")
+_INEXACT_OPTIONS = (
+    "serialization",
+    "serialization_exclude",
+    "post_init",
+    "init_only",
+    "allow_inf_nan",
+)
 
 
 class Misfit(ValueError):
@@ -61,9 +68,7 @@ class Converter:
     def encode(self, value: Any, name: str) -> Any:
         """Like ``dump``, but the result may be JSON text that only ``_json.dumps`` can use."""
         text = self._dump(value, name)
-        if not self._is_exact or b"NaN" in text or b"Infinity" in text:
-            return _json.loads(text)[0]
-        return _json.Raw(text[1:-1])
+        return _json.Raw(text[1:-1]) if self._is_exact else _json.loads(text)[0]
 
     def _dump(self, value: Any, name: str) -> bytes:
         try:
@@ -115,6 +120,7 @@ def _is_exact(schema: Any) -> bool:
         schema["type"] not in _EXACT
         or any(schema.get(option) for option in _INEXACT_OPTIONS)
         or schema.get("init") is False
+        or (schema["type"] == "dataclass" and schema.get("config", {}).get("allow_inf_nan", True))
         or schema.get("keys_schema", {"type": "str"})["type"] not in _EXACT_KEYS
     ):
         return False

@@ -73,16 +73,19 @@ class TypedSignature:
 
         Unless they are to be ``plain``, they are of use only to ``_json.dumps``.
         """
-        named = dict(zip(self._positional, args, strict=False))
-        if len(named) < len(args):
+        positional = self._positional
+        if len(args) > len(positional):
             raise InvalidArguments(
-                f"{self._title}() takes {len(named)} positional arguments, not {len(args)}"
+                f"{self._title}() takes {len(positional)} positional arguments, not {len(args)}"
             )
-        if twice := named.keys() & kwargs.keys():
-            raise InvalidArguments(f"{self._title}() got the argument {min(twice)!r} twice")
-        return self._convert_arguments(
-            named | kwargs, Converter.dump if plain else Converter.encode
-        )
+        named = {}
+        for place, value in enumerate(args):
+            name = positional[place]
+            if name in kwargs:
+                raise InvalidArguments(f"{self._title}() got the argument {name!r} twice")
+            named[name] = value
+        named.update(kwargs)
+        return self._convert_arguments(named, Converter.dump if plain else Converter.encode)
 
     def load_arguments(self, args: dict[str, Any]) -> dict[str, Any]:
         return self._convert_arguments(args, Converter.load)

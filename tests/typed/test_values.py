@@ -187,6 +187,11 @@ def test_the_server_refuses_an_argument_that_does_not_fit(serve, annotation, pla
     assert not hasattr(endpoint, "seen")
 
 
+@pydantic.dataclasses.dataclass(config={"ser_json_inf_nan": "null"})
+class Reading:
+    value: float | None
+
+
 UNSENDABLE = [
     (int, True, ""),
     (int, "5", ""),
@@ -205,6 +210,8 @@ UNSENDABLE = [
     (Exact, Exact(ID, {}, load=math.nan), r"\W+load"),
     (Rule, {"port": 80, "since": datetime.date.min, "more": 1}, ""),
     (list[float], [math.inf], r"\[0\]"),
+    (Annotated[float, pydantic.Field(allow_inf_nan=True)], math.inf, ""),
+    (Reading, Reading(math.inf), r"\W+value"),
 ]
 
 
