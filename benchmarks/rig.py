@@ -11,6 +11,8 @@ from .worker import Worker
 
 #: A watch fetches a second time within 2 s of binding. After this long it is at rest.
 SECOND_PASS = 2.5
+#: oslo.messaging and aio-pika declare transient queues, which RabbitMQ 4.3 may be set to forbid.
+PEERS_NEED = "deprecated_features.permit.transient_nonexcl_queues = true"
 
 
 def pid_of(broker):

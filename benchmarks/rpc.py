@@ -1,12 +1,17 @@
 """The sections on RPC."""
 
+import os
+import subprocess
 from functools import partial
+from pathlib import Path
+from unittest import mock
 
+from pyamqprpc.testing import Broker
 from tests.kit import Cluster
 
 from .peers import OURS, PEERS
 from .results import LATENCY, middle, ratios, spread
-from .rig import SECOND_PASS, pid_of
+from .rig import PEERS_NEED, SECOND_PASS, Rig, pid_of
 from .worker import call_all
 
 SIZE = 200
@@ -63,6 +68,19 @@ def records(rig):
     rig.interleave(_cells(rig, peers, RECORDS, with_context=True))
 
 
+def newest(rig):
+    """The records and a contract again, on RabbitMQ 4.3, where calls need not be persistent."""
+    install = Path(__file__).parents[1] / ".ci/install-rabbitmq4"
+    programs = subprocess.check_output([install, "rabbitmq-4.3"], text=True).strip()
+    with mock.patch.dict(os.environ, PYAMQPRPC_RABBITMQ_BIN=programs):
+        broker = rig.keep(Broker(PEERS_NEED))
+    other = Rig(rig.options, broker)
+    other.samples = rig.samples
+    with other.scope():
+        cells = _cells(other, [OURS, "oslo", "aio-pika", "tutorial-tuned"], RECORDS, True)
+        other.interleave(cells | _cells(other, ["typed"], {FEW: RECORDS[FEW]}, True))
+
+
 def features(rig):
     """What a contract and middleware cost, and a plain call beside release 0.1.0."""
     cells = _cells(rig, [OURS, "0.1.0", "middleware"], {SHORT: RECORDS[SHORT]})
@@ -117,16 +135,14 @@ def idle(rig):
             rig.record("idle", OURS, figures)
 
 
-SECTIONS = [calls, records, features, scale, payloads, cluster, idle]
+SECTIONS = [calls, records, newest, features, scale, payloads, cluster, idle]
 
 CALLS = [
     ("Calls/s", "rate", spread),
     *LATENCY,
     *((f"{part.title()} µs", f"{part}_us", middle) for part in ("client", "server", "broker")),
 ]
-TABLES = {
-    name: (name, CALLS) for name in ("calls", "records", "features", "scale", "payloads", "cluster")
-}
+TABLES = {each.__name__: (each.__name__, CALLS) for each in SECTIONS if each is not idle}
 
 
 def targets(series):
@@ -160,10 +176,14 @@ def targets(series):
     ]:
         name = f"Calls/s at {case} and a context, times {peer}"
         yield name, against("records", case, peer), f"≥ {must}", f"≥ {aim}"
+        yield "The same on RabbitMQ 4.3", against("newest", case, peer), f"≥ {must}", f"≥ {aim}"
     yield "Plain calls/s, times release 0.1.0", against("features", SHORT, "0.1.0"), "≥ 0.97", ""
-    for case, peer, must in [(FEW, "typed", "≥ 0.6"), (SHORT, "middleware", "≥ 0.85")]:
-        rates = (series("features", case, who, "rate") for who in (peer, OURS))
-        yield f"Calls/s at {case}, {peer}, times plain", ratios(*rates), must, ""
+    for name, section, case, peer, must in [
+        (f"Calls/s at {SHORT}, middleware, times plain", "features", SHORT, "middleware", "≥ 0.85"),
+        (f"Calls/s at {FEW}, typed, times plain", "features", FEW, "typed", "≥ 0.6"),
+        ("The same on RabbitMQ 4.3, with a context", "newest", FEW, "typed", "≥ 0.6"),
+    ]:
+        yield name, ratios(*(series(section, case, who, "rate") for who in (peer, OURS))), must, ""
     tails = [series("calls", "64 threads", peer, "p99_ms") for peer in ("oslo", OURS)]
     yield "p99 at 64 threads, oslo's over ours", ratios(*tails), "≥ 6", "≥ 10"
     three = between("cluster", "3 nodes, clients on one", "1 node")
