@@ -35,8 +35,7 @@ def test_the_readmes_example_runs_with_no_broker(spawn_alone):
     assert (child.wait(), child.stderr) == (0, "")
 
 
-@pytest.fixture
-def source(tmp_path):
+def copy_source(tmp_path):
     """A copy of the working tree, less what git ignores."""
     copy = tmp_path / "source"
     for name in run("git", "ls-files", "-coz", "--exclude-standard", cwd=ROOT).split("\0"):
@@ -49,7 +48,7 @@ def source(tmp_path):
 def wheel(source):
     # By way of the source distribution, so that this is checked too.
     run(sys.executable, "-m", "build", cwd=source)
-    return source / "dist" / f"pyamqprpc-{pyamqprpc.__version__}-py3-none-any.whl"
+    return (source / "dist" / f"pyamqprpc-{pyamqprpc.__version__}-py3-none-any.whl").as_uri()
 
 
 def git_url(source):
@@ -59,14 +58,14 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [wheel, git_url])
-@pytest.mark.slow
-def test_an_installed_copy_runs_the_readmes_example(package, source, tmp_path, amqp_url):
-    home = tmp_path / "home"
+def install_and_run_example(package, extras, tmp_path, amqp_url):
+    """Returns the folder of the new virtual environment."""
+    source = copy_source(tmp_path)
+    home, wanted = tmp_path / "home", f"pyamqprpc{extras} @ {package(source)}"
     venv.create(home, symlinks=True)
     python, script = home / "bin/python", home / "bin/pyamqprpc"
     pip = [sys.executable, "-m", "pip", "--python", python]
-    run(*pip, "install", "--disable-pip-version-check", "--no-compile", package(source), cwd=home)
+    run(*pip, "install", "--disable-pip-version-check", "--no-compile", wanted, cwd=home)
     shutil.rmtree(source)
     assert list(home.glob("lib/*/site-packages/pyamqprpc/py.typed"))
     assert list(home.glob(f"lib/*/site-packages/pyamqprpc-{pyamqprpc.__version__}.dist-info"))
@@ -76,6 +75,13 @@ def test_an_installed_copy_runs_the_readmes_example(package, source, tmp_path, a
         assert run(python, "example.py", cwd=home) == readme_block("text")
     assert run(script, "--version", cwd=home) == f"{pyamqprpc.__version__}\n"
     assert run(script, "parked", "list", "network", "--url", amqp_url, cwd=home) == ""
+    return home
+
+
+@pytest.mark.parametrize("package", [wheel, git_url])
+@pytest.mark.slow
+def test_an_installed_copy_runs_the_readmes_example(package, tmp_path, amqp_url):
+    install_and_run_example(package, "", tmp_path, amqp_url)
 
 
 def test_the_manual_builds_without_warnings(tmp_path):
