@@ -16,7 +16,7 @@ export PYAMQPRPC_RABBITMQ_BIN := \
 override undefine PYAMQPRPC_URL
 endif
 
-.PHONY: demo test test-slow test-openstack lint docs soak bench dashboard broker prometheus postgres
+.PHONY: demo test test-slow test-release test-openstack lint docs soak bench dashboard broker prometheus postgres
 
 demo: $(VENV)/demo/ready $(if $(PYAMQPRPC_URL)$(PYAMQPRPC_QPID_LIB),,broker)
 	@$(WITH_BROKER) $(VENV)/demo/bin/python examples/control_plane/demo.py $(ARGS)
@@ -26,6 +26,9 @@ test: $(VENV)/test/ready $(if $(PYAMQPRPC_QPID_LIB),,broker prometheus postgres)
 
 test-slow: $(VENV)/test/ready broker prometheus postgres
 	$(VENV)/test/bin/python -m pytest -n $(WORKERS) --dist loadgroup -m slow $(ARGS)
+
+test-release: $(VENV)/test/ready broker
+	$(VENV)/test/bin/python -m pytest -n 2 tests/ops/release.py $(ARGS)
 
 test-openstack: $(VENV)/openstack/ready broker
 	$(VENV)/openstack/bin/python -m tests.oslo.openstack $(ARGS)
