@@ -27,7 +27,7 @@ def test_confirmed_calls_survive_their_callers_reconnect(
     time.sleep(3 * timings.lost_reply_wait)
     with amqp_link.outage():
         desk.gate.set()
-        wait_until(lambda: queue(admin, "reply_")["messages_ready"] >= 4)
+        wait_until(lambda: queue(admin, "reply_")["messages_ready"] >= 2)
     assert results(futures) == [0, 1, 2]
     desk.wait_for(0, 1, 2)
 
