@@ -109,7 +109,7 @@ class Admin:
         )
 
     def delete_exchange(self, exchange):
-        """With Khepri, clients are paused meanwhile: see "Faults of the broker" in brokers.rst."""
+        """With Khepri, clients are paused meanwhile: see "Faults of RabbitMQ" in brokers.rst."""
         if self.broker.eval("(catch rabbit_khepri:is_enabled()) == true"):
             self.broker.eval(_DELETE_EXCHANGE % (self._vhost, _binary(exchange)))
         else:
