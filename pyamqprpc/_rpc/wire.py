@@ -16,10 +16,12 @@ PING = "oslo_rpc_server_ping"
 HEAD_BYTES = 270  # the most that `request` puts around a tail
 BUS_ID_CHARS = 20  # each unique id begins with that of its caller's bus
 EXPIRES_AT = 0.9  # the share of a call's timeout after which the broker drops it
-BUNDLE_FIELD = '"_bundle":true,'  # in a call whose reply may share a message with others
+#: In a call whose reply may share a message with others. Only its context and arguments follow.
+BUNDLE_FIELD = '"_bundle":true,'
 BUNDLE_BYTES = 60_000  # the most that such a message holds; every broker and link can carry it
 
 _SEPARATOR = b"\x1e"  # before each reply of a bundle, as in RFC 7464; no JSON text has it
+_BUNDLE_FIELD = BUNDLE_FIELD.encode()
 _ENVELOPE = '{"oslo.version":"2.0","oslo.message":'
 _CONTEXT = "_context_"
 
@@ -105,7 +107,7 @@ def tail(method: str, args: dict[str, Any], more: str, may_wrap: bool, where: st
         for name, value in args.items():
             _json.dumps(value, f"{where}: argument {name}")
         raise
-    text = f'{more}"method":{quote(method)},"args":{encoded}}}'
+    text = f'"method":{quote(method)},{more}"args":{encoded}}}'
     return tail_of(text, may_wrap and '"__' in text)
 
 
@@ -156,15 +158,12 @@ class Incoming:
     enveloped: bool
     unique_id: str | None
     reply_to: bytes | None  # None for a cast
+    is_partial: bool = False  # the payload lacks the context and the arguments
     reply_fields: str = ""  # spliced into each reply
 
     @property
     def context(self) -> dict[str, Any]:
-        return {
-            key[len(_CONTEXT) :]: value
-            for key, value in self.payload.items()
-            if key.startswith(_CONTEXT)
-        }
+        return context_of(self.payload)
 
     @property
     def monitor_timeout(self) -> float | None:
@@ -218,9 +217,26 @@ class Incoming:
         return wrap(payload, self.enveloped)
 
 
-def read_request(body: bytes) -> Incoming:
+def context_of(payload: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key[len(_CONTEXT) :]: value for key, value in payload.items() if key.startswith(_CONTEXT)
+    }
+
+
+def _read_head(body: bytes) -> dict[str, Any] | None:
+    """All of a request up to ``BUNDLE_FIELD``, if it has that."""
+    at = body.find(_BUNDLE_FIELD, 0, 1024)
+    try:
+        head = _json.loads(body[: at + len(_BUNDLE_FIELD) - 1] + b"}") if at > 0 else {}
+    except ValueError:  # that was part of an argument
+        return None
+    return head if "_bundle" in head and "method" in head else None
+
+
+def read_request(body: bytes, *, may_be_partial: bool = False) -> Incoming:
     """Raises ``ValueError`` if there is not even a way to answer it."""
-    payload, enveloped = unwrap(body)
+    head = _read_head(body) if may_be_partial else None
+    payload, enveloped = (head, False) if head else unwrap(body)
     msg_id, unique_id, reply_to = payload.get("_msg_id"), payload.get("_unique_id"), None
     if msg_id:
         queue = payload.get("_reply_q") or msg_id
@@ -232,9 +248,8 @@ def read_request(body: bytes) -> Incoming:
     elif type(payload.get("method")) is not str:
         raise ValueError("it names no method")
     unique_id = unique_id or msg_id
-    return Incoming(
-        payload, enveloped, unique_id[:255] if type(unique_id) is str else None, reply_to
-    )
+    unique_id = unique_id[:255] if type(unique_id) is str else None
+    return Incoming(payload, enveloped, unique_id, reply_to, head is not None)
 
 
 def rewrite(body: bytes, **changes: Any) -> bytes:

@@ -1,4 +1,4 @@
-"""Small replies that share a message, and results that the calling thread decodes."""
+"""Small replies that share a message, and the decoding that is left to callers and workers."""
 
 import json
 import threading
@@ -95,3 +95,19 @@ def test_a_result_that_the_calling_thread_cannot_decode_is_a_remote_error(
     admin.publish("", request["_reply_q"], reply.encode())
     with pytest.raises(RemoteError, match="its result cannot be read"):
         outcome.result(WAIT)
+
+
+@pytest.mark.parametrize("reply_queue", ["shared", "per-call"])
+def test_users_keys_that_look_like_the_field_for_bundles_are_only_data(desk, client, reply_queue):
+    value = {"_bundle": True, "method": "note"}
+    client = client.options(context={'x"_bundle': True, "y": value}, reply_queue=reply_queue)
+    assert client.call("echo", value=value) == value
+    client.cast("note", tag=[value])
+    desk.wait_for([value])
+
+
+def test_arguments_that_a_worker_cannot_decode_are_refused(desk, admin):
+    peer = Peer(admin, "caller")
+    head = '{"_msg_id":"m","_reply_q":"caller","_timeout":null,"method":"echo","_bundle":true,'
+    admin.publish("pyamqprpc", "desk", head + '"args":{"value":')
+    assert "the arguments of echo cannot be read" in peer.take()["failure"]

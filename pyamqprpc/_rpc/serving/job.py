@@ -37,7 +37,7 @@ class Job(HeldRequest):
         self.source = source
         self.consumer = consumer
         self.delivery = delivery  # the latest, if it has come again
-        self.incoming = incoming = wire.read_request(delivery.body)
+        self.incoming = incoming = wire.read_request(delivery.body, may_be_partial=True)
         self.id = incoming.unique_id
         self.is_cast = incoming.reply_to is None
         self.arrived = now

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from pyamqprpc import _json, _logs
 from pyamqprpc._clock import monotonic
 from pyamqprpc._errors import EncodeError, InvalidArguments, Retry
-from pyamqprpc._rpc import failures, middleware
+from pyamqprpc._rpc import failures, middleware, wire
 from pyamqprpc._rpc.middleware import Middleware
 from pyamqprpc._rpc.request import Request, running
 
@@ -43,15 +43,16 @@ class Host(NamedTuple):
 
 
 class _ServedRequest(Request):
-    __slots__ = ("_host", "_job", "is_admitted", "refusal")
+    __slots__ = ("_host", "_job", "_payload", "is_admitted", "refusal")
 
-    def __init__(self, host: Host, job: Job) -> None:
+    def __init__(self, host: Host, job: Job, payload: dict[str, Any]) -> None:
+        self._payload = payload
         self._host = host
         self._job = job
         self._context = None
         self.topic = host.topic
         self.method = job.name
-        self.args = job.incoming.payload.get("args", {})
+        self.args = payload.get("args", {})
         self.is_cast = job.is_cast
         self.deadline = math.inf if job.stream else job.deadline
         self.is_admitted = False  # the middleware has let it through
@@ -75,7 +76,7 @@ class _ServedRequest(Request):
         return self._job.attempt
 
     def _read_context(self) -> dict[str, Any]:
-        return self._job.incoming.context
+        return wire.context_of(self._payload)
 
     def _call_begins(self, io: object, control_key: str, blocking: bool) -> str | None:
         return self._host.on_call(self._job, io, control_key, blocking)
@@ -89,7 +90,11 @@ def run(host: Host, job: Job) -> Ending:
     began = monotonic()
     if began >= job.deadline:
         return Ending("expired")
-    request = _ServedRequest(host, job)
+    try:
+        request = _ServedRequest(host, job, _whole_payload(job))
+        job.method.check(request.args)
+    except InvalidArguments as refusal:
+        return Ending("bad_request", refusal=refusal)
     running.set(request)
     try:
         if host.middleware:
@@ -106,6 +111,16 @@ def run(host: Host, job: Job) -> Ending:
     except BaseException as error:  # SystemExit too: the caller must get an answer
         running.set(None)  # a log handler that casts must not inherit from this request
         return _failed(request, job, error, host.limit, monotonic() - began)
+
+
+def _whole_payload(job: Job) -> dict[str, Any]:
+    """Objects that one thread makes, uses and frees stay in the processor's cache."""
+    try:
+        return (
+            wire.unwrap(job.delivery.body)[0] if job.incoming.is_partial else job.incoming.payload
+        )
+    except ValueError as error:
+        raise InvalidArguments(f"the arguments of {job.name} cannot be read: {error}") from None
 
 
 def _answer(request: _ServedRequest, job: Job, limit: int) -> list[bytes]:

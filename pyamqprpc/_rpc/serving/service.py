@@ -211,7 +211,6 @@ class Service:
         job.repeatable = "_stream" not in payload and (
             method.idempotent or payload.get("_idempotent") is True
         )
-        method.check(payload.get("args", {}))
         if (size := len(job.delivery.body)) > self._host.limit:
             raise EncodeError(
                 f"the request of {size} bytes is over the server's "
