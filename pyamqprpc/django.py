@@ -54,6 +54,8 @@ def engine(alias: str = "default") -> sa.Engine:
             f"the database {alias!r} is in memory, and must be a file; for tests, set its "
             '"TEST": {"NAME": "test.sqlite3"}'
         )
+    if settings.USE_TZ and connection.timezone_name != "UTC":  # `_datetime` could not tell
+        raise ConfigError(f"the database {alias!r} must keep its times in UTC: drop its TIME_ZONE")
     url = sa.URL.create("sqlite", database=str(connection.settings_dict["NAME"]))
     timeout = connection.settings_dict["OPTIONS"].get("timeout", 5)
     return sa.create_engine(url, poolclass=sa.NullPool, connect_args={"timeout": timeout})

@@ -9,6 +9,7 @@ import oslo_messaging
 from oslo_messaging._drivers.common import deserialize_remote_exception
 
 from pyamqprpc import _threads
+from pyamqprpc._amqp.connection import Connection
 from pyamqprpc._amqp.message import Message
 from pyamqprpc._clock import monotonic
 from pyamqprpc._errors import CallTimeout, Error, SendTimeout, Unavailable
@@ -49,6 +50,9 @@ class _Request(Outgoing):
     _reached_broker_at = math.inf
     _offline: tuple[float, int] | None = None  # since when, and how many dials had failed by then
 
+    def is_persistent(self, connection: Connection) -> bool:
+        return not self.target.fanout or self.caller.io.settings.flags.durable_fanout
+
     def fill(
         self, copy: Message, new_id: str, reply_address: tuple[bytes, ...], now: float
     ) -> None:
@@ -56,7 +60,6 @@ class _Request(Outgoing):
         self.unique_id = self.id
         if self.timeout < MAX_EXPIRATION:
             copy.deadline = min(now + self.timeout, self.times_out_at)
-        copy.persistent = not self.target.fanout or self.caller.io.settings.flags.durable_fanout
         copy.body = wire.request(self.tail, True, self.id.encode(), *reply_address)
 
     def on_confirmed(self) -> None:

@@ -96,6 +96,38 @@ def test_a_models_fields_reach_a_watch_as_the_orm_has_them(run):
 
 
 @on_postgresql
+def test_an_array_and_a_generated_field_can_be_labels(run):
+    code = """
+from django.contrib.postgres.fields import ArrayField
+
+class Rack(models.Model):
+    tags = ArrayField(models.TextField())
+    rows = models.IntegerField()
+    slots = models.GeneratedField(
+        expression=models.F("rows") * 2, output_field=models.IntegerField(), db_persist=True
+    )
+    class Meta:
+        app_label = "fleet"
+
+columns = table(Rack).c
+source = sql.Source("racks", columns.id, labels=[columns.tags, columns.slots])
+with connection.schema_editor() as editor:
+    editor.create_model(Rack)
+sql.install(engine(), source)
+Rack.objects.create(tags=["a", "b"], rows=4)
+with pyamqprpc.connect() as bus:
+    sql.publish(bus, engine(), source)
+    racks = bus.watch("racks")
+    racks.subscribe(tags="b")
+    print(racks.get(1, 20).data, racks.get(1).labels, sep="\\n")
+"""
+    assert run(code) == [
+        "{'id': 1, 'tags': ['a', 'b'], 'rows': 4, 'slots': 8}",
+        "{'tags': ('a', 'b'), 'slots': ('8',)}",
+    ]
+
+
+@on_postgresql
 def test_the_engine_follows_the_options_and_the_role_in_the_settings(run, db):
     db.commit('DROP ROLE IF EXISTS "app owner"', 'CREATE ROLE "app owner"')
     options = {"application_name": "fleet", "assume_role": "app owner", "sslmode": "disable"}
@@ -110,13 +142,15 @@ with engine().connect() as opened:
 @on("sqlite")
 def test_a_database_or_model_that_cannot_be_published_is_refused(run):
     code = """
-for function, argument in (engine, "memory"), (engine, "none"), (table, "fleet.Site"):
+mistakes = (engine, "memory"), (engine, "none"), (engine, "default"), (table, "fleet.Site")
+for function, argument in mistakes:
     try:
         function(argument)
     except pyamqprpc.ConfigError as error:
         print(error)
 """
-    memory, other, text = run(code)
+    memory, other, local_time, text = run(code, TIME_ZONE="Europe/Zurich")
+    assert "must keep its times in UTC" in local_time
     assert "is in memory" in memory and "not PostgreSQL or SQLite" in other
     assert "Django model" in text
 

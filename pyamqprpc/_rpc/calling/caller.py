@@ -58,10 +58,7 @@ class _Copy(Message):
         if reply_address is None:
             return False
         assert caller.io.connection
-        # A fanout goes to private queues, which need not outlast the broker.
-        self.persistent = not call.target.fanout and (
-            call.is_cast or caller.io.connection.needs_persistent_requests
-        )
+        self.persistent = call.is_persistent(caller.io.connection)
         call.fill(self, caller.new_id(), reply_address, now)
         if call.sent_at < math.inf:
             caller.notices.clock_timer.set(now + (call.deadline - now) * REPORT_AFTER)

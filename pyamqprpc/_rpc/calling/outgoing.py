@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pyamqprpc._amqp.confirms import ConfirmedPublisher
+from pyamqprpc._amqp.connection import Connection
 from pyamqprpc._amqp.message import Message
 from pyamqprpc._errors import Error, RemoteError
 from pyamqprpc._rpc import wire
@@ -66,6 +67,10 @@ class Outgoing(Call):
         self.method = method
         self.tail = tail  # the encoded request without its ids; see ``wire.tail``
         self.began = began
+
+    def is_persistent(self, connection: Connection) -> bool:
+        """A fanout goes to private queues, which need not outlast the broker."""
+        return not self.target.fanout and (self.is_cast or connection.needs_persistent_requests)
 
     def fill(
         self, copy: Message, new_id: str, reply_address: tuple[bytes, ...], now: float
