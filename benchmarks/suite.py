@@ -7,8 +7,21 @@
   the aim.
 """
 
-from . import driver, labels, large, long_work, memory, overload, ports, push, resync, rpc, sql
+from . import (
+    driver,
+    labels,
+    large,
+    long_work,
+    memory,
+    overload,
+    ports,
+    push,
+    qpid,
+    resync,
+    rpc,
+    sql,
+)
 
-MODULES = [rpc, large, driver, overload, long_work, memory, push, ports, labels, resync, sql]
+MODULES = [rpc, large, driver, overload, long_work, memory, push, ports, labels, resync, sql, qpid]
 SECTIONS = {section.__name__: section for module in MODULES for section in module.SECTIONS}
 TABLES = {name: table for module in MODULES for name, table in module.TABLES.items()}

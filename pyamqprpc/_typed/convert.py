@@ -75,7 +75,7 @@ class Converter:
             # Dumping alone would send True as the int 1, and a subclass as its base.
             is_exact = self._validator.validate_python((value,))[0] == value and self._is_exact
             text: bytes = self._serializer.to_json(
-                (value,), by_alias=True, round_trip=True, warnings="error"
+                (value,), by_alias=True, round_trip=True, warnings=False if is_exact else "error"
             )
         except pydantic.ValidationError as error:
             raise _misfit(name, error) from None
