@@ -54,7 +54,6 @@ class Connection:
         self.output = Output(transport.frame_max)
         self.blocked = ""  # the broker's reason, under a memory or disk alarm
         self.heard_at = monotonic()  # when the broker last sent more than a heartbeat
-        self.body_frame_bytes = transport.frame_max - 8
         self.needs_persistent_requests = rabbitmq.needs_persistent_requests(transport.product)
         self._limits = limits
         self._timings = timings

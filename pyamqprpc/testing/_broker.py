@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from ._container import ContainerNode, docker_answers
-from ._node import TIMEOUT, BrokerError, LocalNode, search_path
+from ._node import TIMEOUT, BrokerError, LocalNode, Throwaway, search_path
 from ._ports import LOOPBACK, reserve_port
 
 
@@ -38,7 +38,7 @@ def find_backend() -> str:
     )
 
 
-class Broker:
+class Broker(Throwaway):
     """A RabbitMQ node on loopback, started by ``with`` and gone afterwards, or when we die.
 
     `config` holds extra lines for ``rabbitmq.conf``. A broker made `beside` another can form a
@@ -66,17 +66,6 @@ class Broker:
             #: The Erlang node name.
             self.name: str = self._node.name
             self._cleanup = cleanup.pop_all()
-
-    def __enter__(self) -> "Broker":
-        try:
-            self.start()
-        except BaseException:
-            self.close()
-            raise
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
 
     @property
     def running(self) -> bool:

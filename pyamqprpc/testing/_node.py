@@ -1,4 +1,4 @@
-"""A RabbitMQ node run from a local installation, sharing nothing with the system's own."""
+"""Running a broker's processes, and a RabbitMQ node that shares nothing with the system's own."""
 
 import os
 import secrets
@@ -9,8 +9,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from abc import ABC, abstractmethod
 from contextlib import ExitStack
 from pathlib import Path
+from typing import TypeVar
 
 from ._ports import LOOPBACK, reserve_port
 
@@ -20,6 +22,30 @@ TIMEOUT = 120.0
 
 class BrokerError(RuntimeError):
     """The test broker could not be found, did not start, or refused a command."""
+
+
+_Self = TypeVar("_Self", bound="Throwaway")
+
+
+class Throwaway(ABC):
+    """A broker that ``with`` starts, and closes afterwards or if it does not start."""
+
+    @abstractmethod
+    def start(self) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def __enter__(self: _Self) -> _Self:
+        try:
+            self.start()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
 
 
 def search_path() -> str:

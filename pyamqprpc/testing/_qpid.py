@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ._broker import Broker
-from ._node import TIMEOUT, BrokerError, end, spawn
+from ._node import TIMEOUT, BrokerError, Throwaway, end, spawn
 from ._ports import LOOPBACK, reserve_port
 
 LIB_VARIABLE = "PYAMQPRPC_QPID_LIB"
@@ -27,7 +27,7 @@ def chosen_broker() -> "Broker | QpidBroker":
     return QpidBroker() if os.environ.get(LIB_VARIABLE) else Broker()
 
 
-class QpidBroker:
+class QpidBroker(Throwaway):
     """A Qpid broker on loopback, started by ``with`` and gone afterwards, or when we die.
 
     It needs Java 17 or later, and the broker's jars in the folder `lib`, by default
@@ -59,17 +59,6 @@ class QpidBroker:
             self._server: subprocess.Popen[bytes] | None = None
             cleanup.callback(self.kill)
             self._cleanup = cleanup.pop_all()
-
-    def __enter__(self) -> "QpidBroker":
-        try:
-            self.start()
-        except BaseException:
-            self.close()
-            raise
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
 
     @property
     def running(self) -> bool:
