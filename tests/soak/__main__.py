@@ -1,4 +1,4 @@
-"""Runs the soaks, each on a throwaway broker, and exits with 1 if a guarantee was broken."""
+"""Runs the soaks, each on throwaway brokers, and exits with 1 if a guarantee was broken."""
 
 import argparse
 import importlib

@@ -1,7 +1,7 @@
 """The soaks for calls and watches, together on three nodes that also crash and are partitioned.
 
-Each round is a bout of the usual faults, and then a partition or a crash. Within a minute of the
-end of each, everything must work again.
+Bouts of the usual faults take turns with partitions and crashes. Within a minute of the end of
+each, everything must work again.
 """
 
 import itertools
@@ -86,6 +86,8 @@ class Fleet(ExitStack):
             checks = [pool.submit(each.recover, RECOVERY) for each in (self._calls, self._watches)]
             violations = [f"after {name}: {line}" for each in checks for line in each.result()]
         self._recoveries[name].append(wait := time.monotonic() - began)
+        if wait > RECOVERY and not violations:
+            violations = [f"after {name}: recovery took {wait:.0f} s"]
         self._watches.check_synced(True)
         count = self._struck.total()
         print(f"{time.monotonic() - self._began:4.0f} s, {count} faults; {name}: {wait:.1f} s")
