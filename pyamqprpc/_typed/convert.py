@@ -74,6 +74,7 @@ class Converter:
         try:
             # Dumping alone would send True as the int 1, and a subclass as its base.
             is_exact = self._validator.validate_python((value,))[0] == value and self._is_exact
+            # Asking for errors is slow, and a value that is exact can cause none.
             text: bytes = self._serializer.to_json(
                 (value,), by_alias=True, round_trip=True, warnings=False if is_exact else "error"
             )
