@@ -12,7 +12,7 @@ from typing import Any
 import sqlalchemy as sa
 from django import db
 from django.conf import settings
-from django.db.models.base import ModelBase
+from django.db.models import Model
 from sqlalchemy.types import NullType, TypeEngine
 
 from . import _threads
@@ -42,7 +42,7 @@ def engine(alias: str = "default") -> sa.Engine:
 
     It keeps no connection open. In a test, call it once the test database has been made.
     """
-    connection = db.connections[alias]
+    connection: Any = db.connections[alias]
     if connection.vendor == "postgresql":
         return _postgresql_engine(connection)
     if connection.vendor != "sqlite":
@@ -79,15 +79,15 @@ def _postgresql_engine(connection: Any) -> sa.Engine:
 
 
 @functools.cache
-def table(model: Any) -> sa.Table:
+def table(model: type[Model]) -> sa.Table:
     """A model's table, for :class:`pyamqprpc.sql.Source`. It does not touch the database.
 
     Columns have their database names, so the foreign key ``site`` is ``table(Device).c.site_id``.
     Fields that a concrete parent model holds are in the parent's table.
     """
-    if not isinstance(model, ModelBase) or model._meta.abstract:
+    if not (isinstance(model, type) and issubclass(model, Model)) or model._meta.abstract:
         raise ConfigError(f"give the class of a Django model that has a table, not {model!r:.80}")
-    options = model._meta.concrete_model._meta
+    options: Any = (model._meta.concrete_model or model)._meta
     columns = [
         sa.Column(field.column, _type(field), primary_key=field.primary_key, unique=field.unique)
         for field in options.local_concrete_fields

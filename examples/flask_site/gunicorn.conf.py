@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from typing import Any
 
 from prometheus_client import multiprocess
 from sqlalchemy.exc import OperationalError
@@ -14,7 +15,7 @@ workers = 2
 threads = 8
 
 
-def post_worker_init(worker):
+def post_worker_init(worker: Any) -> None:
     """In the worker: start all that serves, watches or reads the database by itself."""
     from web import bus, engine, hosts_source
 
@@ -27,7 +28,7 @@ def post_worker_init(worker):
         sys.exit(1)
 
 
-def worker_exit(server, worker):
+def worker_exit(server: Any, worker: Any) -> None:
     """In the worker: stop its relay, send what is unsent, and delete its reply queue."""
     from web import bus
 
@@ -35,7 +36,7 @@ def worker_exit(server, worker):
         bus.close()
 
 
-def child_exit(server, worker):
+def child_exit(server: Any, worker: Any) -> None:
     """In the master: drop the worker's gauges, however it ended."""
     if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
         multiprocess.mark_process_dead(worker.pid)

@@ -6,9 +6,9 @@ from web import app, bus, engine, hosts_source  # noqa: F401
 
 from pyamqprpc import sql
 
-uwsgi.atexit = bus.close
+uwsgi.atexit = bus.close  # type: ignore[attr-defined]
 
 
 @postfork
-def start_relay():
+def start_relay() -> None:
     sql.publish(bus, engine, hosts_source)

@@ -4,6 +4,7 @@ docs/howto/flask.rst says how to run it under gunicorn and uWSGI.
 """
 
 import os
+from typing import Any
 
 import sqlalchemy as sa
 from flask import Flask, request
@@ -24,22 +25,22 @@ ports = bus.client("ports", timeout=10)
 
 
 @app.get("/ports/<port_id>")
-def get_port(port_id):
+def get_port(port_id: str) -> Any:
     return ports.call("get", port_id=port_id)
 
 
 @app.errorhandler(pyamqprpc.RemoteError)
-def it_raised(error):
+def it_raised(error: pyamqprpc.RemoteError) -> Any:
     return {"error": error.message}, 404 if error.exc_type == "LookupError" else 502
 
 
 @app.errorhandler(pyamqprpc.NotExecuted)
-def it_did_not_run(error):
+def it_did_not_run(error: pyamqprpc.NotExecuted) -> Any:
     return {"error": str(error)}, 503
 
 
 @app.errorhandler(pyamqprpc.OutcomeUnknown)
-def it_may_have_run(error):
+def it_may_have_run(error: pyamqprpc.OutcomeUnknown) -> Any:
     return {"error": str(error)}, 504
 
 
@@ -54,7 +55,7 @@ hosts_source = sql.Source("hosts", hosts.c.name, labels=[hosts.c.rack])
 
 
 @app.put("/hosts/<name>")
-def put_host(name):
+def put_host(name: str) -> Any:
     """The commit is all it takes: the workers' relays tell the watchers."""
     with engine.begin() as connection:
         connection.execute(hosts.delete().where(hosts.c.name == name))
@@ -63,14 +64,14 @@ def put_host(name):
 
 
 @app.get("/hosts/<name>")
-def get_host(name):
+def get_host(name: str) -> Any:
     with engine.connect() as connection:
         row = connection.execute(hosts.select().where(hosts.c.name == name)).first()
     return row._asdict() if row else ({"error": f"there is no host {name}"}, 404)
 
 
 @app.get("/metrics")
-def metrics():
+def metrics() -> Any:
     registry = REGISTRY
     if "PROMETHEUS_MULTIPROC_DIR" in os.environ:  # then any worker answers for all
         registry = CollectorRegistry()

@@ -6,6 +6,7 @@ A server with a readiness probe, which finishes its requests on SIGTERM. See dep
 import os
 import threading
 import time
+from collections.abc import Callable
 from wsgiref.simple_server import make_server
 
 import pyamqprpc
@@ -14,18 +15,18 @@ from pyamqprpc import rpc
 
 class Ports:
     @rpc(idempotent=True)
-    def get(self, port_id):
+    def get(self, port_id: str) -> dict[str, str]:
         return {"id": port_id}
 
     @rpc
-    def plug(self, port_id):
+    def plug(self, port_id: str) -> str:
         print("plugging", port_id, flush=True)
         time.sleep(1)  # stands for work that a shutdown must not cut short
         return "plugged"
 
 
-def serve_readiness(server):
-    def probe(environ, respond):
+def serve_readiness(server: pyamqprpc.Server) -> None:
+    def probe(environ: object, respond: Callable[..., object]) -> list[bytes]:
         respond("200 OK" if server.ready else "503 Service Unavailable", [])
         return []
 

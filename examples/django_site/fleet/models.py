@@ -11,3 +11,4 @@ class Device(models.Model):
     id = models.UUIDField(primary_key=True, default=uuid4)
     name = models.TextField()
     site = models.ForeignKey(Site, on_delete=models.CASCADE)
+    site_id: int

@@ -6,7 +6,7 @@ from .models import Device, Site
 
 class FleetService(Fleet):
     @transaction.atomic
-    def add_device(self, name, site_id):
+    def add_device(self, name: str, site_id: int) -> DeviceInfo:
         if not Site.objects.filter(id=site_id).exists():
             raise SiteNotFound(f"there is no site {site_id}")
         device = Device.objects.create(name=name, site_id=site_id)

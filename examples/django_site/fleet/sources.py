@@ -8,9 +8,9 @@ from .models import Device, Site
 device, site = table(Device).c, table(Site).c
 
 
-def load_sites(connection, ids):
+def load_sites(connection: sa.Connection, ids: list[int]) -> dict[int, list[str]]:
     """A site's data is the names of its devices."""
-    names = {id: [] for id in ids}
+    names: dict[int, list[str]] = {id: [] for id in ids}
     query = sa.select(device.site_id, device.name).where(device.site_id.in_(ids))
     for site_id, name in connection.execute(query.order_by(device.name)):
         names[site_id].append(name)

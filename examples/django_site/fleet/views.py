@@ -1,4 +1,4 @@
-from django.http import JsonResponse
+from django.http import HttpRequest, JsonResponse
 from django.urls import path
 from django.views.decorators.http import require_POST
 
@@ -10,7 +10,7 @@ fleet = pyamqprpc.connect(lazy=True).client("fleet", timeout=10)
 
 
 @require_POST
-def add_device(request, site_id):
+def add_device(request: HttpRequest, site_id: int) -> JsonResponse:
     try:
         device = fleet.call(Fleet.add_device, request.POST["name"], site_id)
     except SiteNotFound as error:

@@ -7,7 +7,7 @@ from pyamqprpc import sql
 from pyamqprpc.django import db_connections, engine
 
 
-def start(url=None):
+def start(url: str | None = None) -> pyamqprpc.Bus:
     bus = pyamqprpc.connect(url, server_middleware=[db_connections])
     sql.install(engine(), *SOURCES)
     sql.publish(bus, engine(), *SOURCES)
@@ -18,7 +18,7 @@ def start(url=None):
 class Command(BaseCommand):
     help = "Serves calls and publishes the tables, until SIGTERM or Ctrl-C."
 
-    def handle(self, *args, **options):
+    def handle(self, *args: object, **options: object) -> None:
         with start() as bus:
             self.stdout.write("serving")
             bus.wait()
