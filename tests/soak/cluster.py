@@ -11,6 +11,7 @@ from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
+from pyamqprpc.testing import BrokerError
 from tests.kit import Admin
 from tests.kit.cluster import Cluster
 
@@ -124,7 +125,12 @@ class Fleet(ExitStack):
         if self._needs_operator:
             time.sleep(self._chance.uniform(*SHORT))
             node.restart()
-        self._cluster.start()
+        try:
+            self._cluster.start()
+        except BrokerError:  # on 3.10, a node that has paused can hang as it starts again
+            self._struck["node hung, and killed"] += 1
+            node.kill()
+            self._cluster.start()
 
     def _crash(self):
         node, *_ = self._victim_first("node killed")
