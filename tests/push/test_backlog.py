@@ -76,3 +76,14 @@ def test_a_backlog_that_takes_too_long_to_come_through_is_given_up():
     assert not backlog.too_large
     backlog.counted(30, 25, 25)
     assert backlog.too_large
+
+
+@pytest.mark.parametrize(("last_count", "given_up"), [(10, True), (0, False)])
+def test_a_backlog_that_only_shrinks_is_given_up_in_time_too_unless_it_is_gone(
+    last_count, given_up
+):
+    backlog = new_backlog()
+    backlog.counted(30, 0, 0)
+    backlog.counted(20, 15, 15)
+    backlog.counted(last_count, 25, 25)
+    assert backlog.too_large == given_up

@@ -29,7 +29,8 @@ class Backlog:
         self._uncounted_messages = self._uncounted_bytes = 0  # received since the last count
         self._bytes = 0  # received since the messages of a count had last all come
         self._awaited = 0  # how many of those that were counted have yet to come
-        self._asked_at = self._answered_at = 0.0  # of that count
+        self._asked_at = 0.0  # of that count
+        self._behind_since = 0.0  # the first count whose messages have not all come
 
     @property
     def is_draining(self) -> bool:
@@ -57,9 +58,11 @@ class Backlog:
 
     def counted(self, waiting: int, asked_at: float, now: float) -> None:
         self._uncounted_messages = self._uncounted_bytes = 0
+        if not self._awaited or not waiting:
+            self._behind_since = now
         if not self._awaited or waiting <= self._awaited:
-            self._awaited, self._asked_at, self._answered_at = waiting, asked_at, now
-        if waiting > self._max_messages * 3 // 4 or now > self._answered_at + self._max_seconds:
+            self._awaited, self._asked_at = waiting, asked_at
+        if waiting > self._max_messages * 3 // 4 or now > self._behind_since + self._max_seconds:
             self.too_large = True
         if not waiting:
             self._drained()
