@@ -74,6 +74,8 @@ class Fleet(ExitStack):
         while not violations and time.monotonic() < end:
             self._watches.write()
             violations = self._recover(next(steps)())
+        if violations:
+            self._watches.print_logs()
         violations += self._calls.verdict() + self._watches.verdict()
         faults.table("Faults", self._struck)
         for name, waits in self._recoveries.items():

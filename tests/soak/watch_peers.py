@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 import os
 import random
 import select
@@ -304,5 +305,7 @@ def agents(database, seed, first, count):
 
 
 if __name__ == "__main__":
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("pika").setLevel(logging.CRITICAL)
     role, path, *numbers = sys.argv[1:]
     {"publisher": publisher, "agents": agents}[role](Database(path), *map(int, numbers))

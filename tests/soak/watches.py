@@ -157,6 +157,11 @@ class Fleet(ExitStack):
         faults.print_waits("a bout", waits)
         return violations + self.verdict()
 
+    def print_logs(self):
+        for process in self._crowds + self._publishers:
+            print(f"-- the end of process {process.child.pid}'s log")
+            print(*process.stderr.splitlines()[-30:], sep="\n")
+
     def verdict(self):
         """Print what has been checked, and return the violations in the logs and in memory."""
         [(commits,)] = self.database.query("SELECT sum(revision - 1) FROM rows")
