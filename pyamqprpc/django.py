@@ -10,8 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import sqlalchemy as sa
-from django import db
-from django.conf import settings
+from django import conf, db
 from django.db.models import Model
 from sqlalchemy.types import NullType, TypeEngine
 
@@ -54,7 +53,7 @@ def engine(alias: str = "default") -> sa.Engine:
             f"the database {alias!r} is in memory, and must be a file; for tests, set its "
             '"TEST": {"NAME": "test.sqlite3"}'
         )
-    if settings.USE_TZ and connection.timezone_name != "UTC":  # `_datetime` could not tell
+    if conf.settings.USE_TZ and connection.timezone_name != "UTC":  # `_datetime` could not tell
         raise ConfigError(f"the database {alias!r} must keep its times in UTC: drop its TIME_ZONE")
     url = sa.URL.create("sqlite", database=str(connection.settings_dict["NAME"]))
     timeout = connection.settings_dict["OPTIONS"].get("timeout", 5)
@@ -110,7 +109,7 @@ class _Converted(sa.TypeDecorator[Any]):
 
 
 def _datetime(text: str) -> datetime.datetime:
-    zone = datetime.timezone.utc if settings.USE_TZ else None
+    zone = datetime.timezone.utc if conf.settings.USE_TZ else None
     return datetime.datetime.fromisoformat(text).replace(tzinfo=zone)
 
 

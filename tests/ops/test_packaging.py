@@ -55,7 +55,7 @@ def git_url(source):
     author = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
     for command in (["init"], ["add", "."], [*author, "commit", "--no-gpg-sign", "-m", "Copy"]):
         run("git", *command, cwd=source)
-    return f"git+{source.as_uri()}"
+    return f"git+{source.as_uri()}".replace("://", "://localhost")  # older pips need a host
 
 
 def install_and_run_example(package, extras, tmp_path, amqp_url):
