@@ -183,11 +183,17 @@ class Agent:
 
     def view(self, resource):
         """What its cache should hold while the source has this."""
-        if resource and not (self.everything or resource.id in self.ids):
-            hosts, racks = resource.labels["host"], resource.labels.get("rack", ())
-            if self.hosts.isdisjoint(hosts) and self.racks.isdisjoint(racks):
-                return None
-        return resource
+        return resource if self.covering(resource) else None
+
+    def covering(self, resource):
+        """Those of its subscriptions that cover this state."""
+        if not resource:
+            return set()
+        return {
+            *["id"] * (self.everything or resource.id in self.ids),
+            *(f"host={host}" for host in resource.labels["host"] if host in self.hosts),
+            *(f"rack={rack}" for rack in resource.labels.get("rack", ()) if rack in self.racks),
+        }
 
     def _on_change(self, change):
         id, new = change.id, change.new
@@ -259,7 +265,10 @@ class Observer:
                 if behind > 3 * HEARTBEAT:
                     agent.violations.append(
                         f"{agent.name} said synced with {cached.get(id)} for {id}, "
-                        f"{behind:.1f} s after the broker had confirmed a later state"
+                        f"{behind:.1f} s after the broker had confirmed a later state. It follows "
+                        f"{agent.hosts} and {agent.racks}. The last states are "
+                        f"{list(self._states[id])[:4]}, and at {now:.1f} the last confirms were "
+                        f"{list(self._confirmed[agent.routing, id])[-4:]}"
                     )
 
     def _missed(self, agent, id, cached):
@@ -267,12 +276,22 @@ class Observer:
         confirmed = self._confirmed[agent.routing, id]
         if not confirmed:
             return None
-        if cached:
-            shown = cached.revision
-        else:
-            absent = (row[1] for row in self._states[id] if not agent.view(as_resource(*row)))
-            shown = next(absent, 0)
+        shown = cached.revision if cached else self._last_absent(agent, id)
         return min((at for revision, at in confirmed if revision > shown), default=None)
+
+    def _last_absent(self, agent, id):
+        """The latest revision at which the agent's listings may all have lacked the resource.
+
+        Labels are listed one after another. So that includes a revision from which it moved to
+        another followed label, and the watch is then behind by that move alone.
+        """
+        later = None
+        for row in self._states[id]:
+            covering = agent.covering(as_resource(*row))
+            if not covering or (later and covering.isdisjoint(later)):
+                return row[1]
+            later = covering
+        return 0
 
     def _new_rows(self, table):
         rows = self._database.query(f"SELECT * FROM {table} WHERE rowid > ?", self._read[table])
