@@ -3,10 +3,10 @@
 ======================================  =========  ======================  ============  ========  =========
 Case                                    With       Events/s                Publisher µs  Watch µs  Broker µs
 ======================================  =========  ======================  ============  ========  =========
-direct, 100 bindings                    pyamqprpc  21,200 (19,900–22,500)  20.7          26.0      36.2
-direct, 10,000 bindings                 pyamqprpc  20,000 (19,000–20,900)  21.7          27.1      39.6
-direct, 10,000 bindings and everything  pyamqprpc  527 (497–556)           110           215       2,000
-topic, 100 bindings                     pyamqprpc  14,900 (14,500–15,200)  25.6          30.5      55.7
-topic, 10,000 bindings                  pyamqprpc  14,000 (13,700–14,300)  26.7          31.9      60.4
-topic, 10,000 bindings and everything   pyamqprpc  13,000 (12,900–13,100)  26.3          35.9      67.4
+direct, 100 bindings                    pyamqprpc  20,000 (19,900–20,200)  22.0          27.3      38.3
+direct, 10,000 bindings                 pyamqprpc  20,700 (20,400–20,900)  20.9          26.1      36.2
+direct, 10,000 bindings and everything  pyamqprpc  568 (565–572)           95.0          185       1,820
+topic, 100 bindings                     pyamqprpc  15,800 (15,300–16,300)  24.4          29.4      53.4
+topic, 10,000 bindings                  pyamqprpc  15,200 (15,000–15,500)  25.2          30.3      56.1
+topic, 10,000 bindings and everything   pyamqprpc  13,300 (13,100–13,500)  27.3          35.6      64.4
 ======================================  =========  ======================  ============  ========  =========

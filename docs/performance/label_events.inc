@@ -3,6 +3,6 @@
 ===================================  =========  ===================
 Case                                 With       Events/s
 ===================================  =========  ===================
-direct, two labels, 20,000 bindings  pyamqprpc  9,150 (8,710–9,670)
-topic, two labels, 20,000 bindings   pyamqprpc  5,910 (5,880–6,000)
+direct, two labels, 20,000 bindings  pyamqprpc  9,410 (9,260–9,550)
+topic, two labels, 20,000 bindings   pyamqprpc  5,660 (5,560–5,750)
 ===================================  =========  ===================

@@ -3,6 +3,6 @@
 ===================  =========  ===================
 Case                 With       Rows/s
 ===================  =========  ===================
-a tenth is followed  pyamqprpc  7,180 (6,760–7,460)
-all is followed      pyamqprpc  6,130 (5,830–6,250)
+a tenth is followed  pyamqprpc  6,840 (6,820–6,860)
+all is followed      pyamqprpc  5,860 (5,710–6,010)
 ===================  =========  ===================

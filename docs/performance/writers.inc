@@ -3,10 +3,10 @@
 ==========  ====================  ======================
 Case        With                  Commits/s
 ==========  ====================  ======================
-1 writer    no triggers           4,430 (4,240–4,580)
-1 writer    triggers              3,730 (3,550–3,740)
-1 writer    triggers and a relay  3,160 (2,780–3,470)
-16 writers  no triggers           14,700 (13,700–16,000)
-16 writers  triggers              10,500 (10,000–10,700)
-16 writers  triggers and a relay  7,240 (6,910–7,790)
+1 writer    no triggers           4,740 (4,730–4,750)
+1 writer    triggers              3,860 (3,810–3,910)
+1 writer    triggers and a relay  3,320 (3,210–3,430)
+16 writers  no triggers           15,300 (14,600–16,100)
+16 writers  triggers              10,800 (10,500–11,100)
+16 writers  triggers and a relay  7,520 (7,420–7,610)
 ==========  ====================  ======================
