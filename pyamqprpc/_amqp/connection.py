@@ -59,6 +59,7 @@ class Connection:
         self._timings = timings
         self._channels: dict[int, Channel] = {}
         self._borrowers: dict[Channel, Borrower] = {}  # the oldest first
+        self._reserved: set[object] = set()  # those who may each keep a channel for good
         self._partial_frame = b""
         transport.on_blocked = self._on_blocked
 
@@ -93,12 +94,21 @@ class Connection:
             await self.clock.sleep(CHANNEL_POLL)
         return self.channel(borrower)
 
-    def require_room(self, spare: int) -> None:
-        """Raises ``Refused`` unless a channel could be kept for good, and this many be left."""
+    def reserve_channel(self, holder: object, spare: int) -> None:
+        """Raises ``Refused`` unless a channel could be kept for good, and this many be left.
+
+        Those who ask first get the room, however long it takes them to open their channels.
+        """
+        if holder not in self._reserved and len(self._reserved) + 1 + spare > self._most_channels:
+            raise self._no_channel()
+        self._reserved.add(holder)
         if len(self._channels) + 1 + spare > self._most_channels:  # else there is no need to count
             kept = [c for c in self._channels.values() if not c.error and c not in self._borrowers]
             if len(kept) + 1 + spare > self._most_channels:
                 raise self._no_channel()
+
+    def cancel_reservation(self, holder: object) -> None:
+        self._reserved.discard(holder)
 
     @property
     def _most_channels(self) -> float:

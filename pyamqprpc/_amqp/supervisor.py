@@ -65,6 +65,8 @@ class Supervisor:
     def stop(self) -> None:
         self._wanted = False
         self._io.remove_connect_listener(self.restart)
+        if self._io.connection:
+            self._io.connection.cancel_reservation(self)
         self.restart()
 
     def up(self) -> None:
@@ -79,8 +81,8 @@ class Supervisor:
         while True:
             began = monotonic()
             try:
-                # What has been up comes before what is new.
-                connection.require_room(1 if self._was_up else SPARE_CHANNELS)
+                # On a new connection the oldest asks first. What is new must leave more room.
+                connection.reserve_channel(self, 1 if self._was_up else SPARE_CHANNELS)
                 await self._maintain(connection)
             except Refused as refusal:
                 self.trouble = f"the broker refused {self._what}: {refusal}"

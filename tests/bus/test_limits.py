@@ -75,6 +75,21 @@ def test_a_bus_that_fills_its_channels_comes_back_whole_after_a_cut(
                 assert client.call("echo", value=n) == n
 
 
+def test_when_a_limit_shrinks_the_oldest_servers_keep_their_channels(
+    amqp_broker, amqp_connect, amqp_link, caplog
+):
+    bus, caller = amqp_connect(amqp_link.url), amqp_connect()
+    for n in range(8):
+        PARTS["serve"](bus, f"part{n}")
+    with broker_setting(amqp_broker, "channel_max", 11):  # room for three of them
+        amqp_link.cut()
+        wait_until(lambda: "limit of 11 channels" in caplog.text)
+    for n in range(3):
+        for server in (None, "one"):
+            client = caller.client(f"part{n}", server=server, idempotent=True)
+            assert client.call("echo", value=n) == n
+
+
 def test_a_users_limit_on_channels_is_learnt_when_the_broker_hangs_up(amqp_connect, admin, caplog):
     url = admin.add_user()
     admin.limit_channels(url, 14)
