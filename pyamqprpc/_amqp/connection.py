@@ -10,7 +10,16 @@ from pyamqprpc._url import Address
 
 from . import frames, rabbitmq
 from .channel import Channel, Output
-from .entities import AT_LIMIT, LINK_LOST, NOT_FOUND, PRECONDITION_FAILED, Exchange, Queue, Refused
+from .entities import (
+    ACCESS_REFUSED,
+    AT_LIMIT,
+    LINK_LOST,
+    NOT_FOUND,
+    PRECONDITION_FAILED,
+    Exchange,
+    Queue,
+    Refused,
+)
 from .limits import Limits
 from .message import Headers
 from .tasks import Clock, Task
@@ -144,6 +153,20 @@ class Connection:
             except Refused as error:  # a peer may have won a race, with other flags
                 if error.code != PRECONDITION_FAILED or not await self.find(entity):
                     raise
+
+    async def prevent_unsafe_auto_delete(self, exchange: Exchange) -> None:
+        """Keep an exchange that other processes bind to, on a broker that its deletion can harm.
+
+        Its flag must stay as oslo.messaging declares it. So it is bound to itself, which routes
+        nothing further and leaves it a binding when its last queue has gone.
+        """
+        if exchange.auto_delete and rabbitmq.has_unsafe_auto_delete(self.transport.product):
+            with await self.wait_for_channel() as channel:
+                try:
+                    await channel.bind_exchange(exchange.name, exchange.name)
+                except Refused as error:
+                    if error.code != ACCESS_REFUSED:  # a server need not have the right to write
+                        raise
 
     async def delete_queue(self, name: str) -> None:
         with await self.wait_for_channel() as channel:

@@ -68,6 +68,11 @@ def test_a_missing_permission_is_a_config_error(
     assert metric(amqp_registry, "reconnects_total") == 0
 
 
+def test_a_server_needs_no_right_to_write_to_its_fanout_exchange(amqp_connect, admin):
+    USES["serve"](amqp_connect(admin.add_user(write="^(?!svc_fanout$)")))
+    assert amqp_connect().client("svc").call("echo", value=1) == 1
+
+
 def test_a_refused_exchange_does_not_hurt_the_calls_beside_it(amqp_connect, admin, service):
     admin.declare_exchange("closed", "topic")
     bus = amqp_connect(admin.add_user(write="^(?!closed$)"))

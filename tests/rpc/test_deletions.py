@@ -10,7 +10,8 @@ from .kit import WAIT, queue
 
 
 def is_bound(admin, exchange, count=1):
-    return [row["source_name"] for row in admin.bindings()].count(exchange) == count
+    bound = [row["destination_name"] for row in admin.bindings() if row["source_name"] == exchange]
+    return len(set(bound) - {exchange}) == count
 
 
 @pytest.mark.parametrize("name", ["desk", "desk.a", "desk_fanout_"])

@@ -88,6 +88,22 @@ def test_a_method_may_close_its_own_server(amqp_bus, admin):
     wait_until(lambda: not queue(admin, "quitter_fanout"))
 
 
+def test_servers_may_start_while_the_last_one_closes(serve, client, background):
+    """Each close can auto-delete the fanout exchange just as another server binds to it."""
+
+    def restart(desk):
+        for _ in range(25):
+            desk.server.close()
+            desk.server = desk.bus.serve("desk", desk)
+
+    desks = [serve(name) for name in "abc"]
+    results([background(restart, desk) for desk in desks])
+    client.options(fanout=True).cast("note", tag="all")
+    for desk in desks:
+        desk.wait_for("all")
+        assert metric(desk.registry, "reconnects_total") == 0
+
+
 @pytest.mark.parametrize("queues", ["durable", "quorum"])
 @pytest.mark.parametrize("size", [4, 32], ids=["a backlog", "workers to spare"])
 def test_a_rolling_restart_fails_no_call_and_repeats_nothing(

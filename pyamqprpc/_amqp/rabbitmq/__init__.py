@@ -30,6 +30,15 @@ def needs_persistent_requests(product: str) -> bool:
     return (3, 10) <= _version(product) < (4, 3)
 
 
+def has_unsafe_auto_delete(product: str) -> bool:
+    """Whether a bind that crosses an exchange's auto-deletion can ruin that name for good.
+
+    With Khepri, RabbitMQ 4.0 and 4.3 then drop each connection that declares the exchange. A
+    broker does not say whether it uses Khepri.
+    """
+    return _version(product) >= (4, 0)
+
+
 def _version(product: str) -> tuple[int, ...]:
     match = re.match(r"RabbitMQ (\d+)\.(\d+)", product)
     return tuple(map(int, match.groups())) if match else ()

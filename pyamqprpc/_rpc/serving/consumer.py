@@ -208,6 +208,7 @@ class QueueConsumer:
         self._bound_at = monotonic()
         self._bind_at = self._bound_at + self._io.timings.rebind_every * random.uniform(0.5, 1)
         await connection.ensure(self.exchange)
+        await connection.prevent_unsafe_auto_delete(self.exchange)
         await self._ensure_queue(connection)
         with await connection.wait_for_channel() as channel:
             await channel.bind(self.queue.name, self.exchange.name, self._key)
