@@ -77,7 +77,10 @@ class Relay:
         self.close()
 
     def close(self, timeout: float | None = 30) -> None:
-        """Stop relaying and answering. Changes not yet relayed wait for another relay."""
+        """Stop relaying and answering. Changes not yet relayed wait for another relay.
+
+        If no other is running, watches resync, and so are not ``synced`` until one starts.
+        """
         seconds = _checks.close_timeout(timeout)
         deadline = monotonic() + seconds
         if not self._database.is_inherited:
@@ -98,6 +101,7 @@ class Relay:
                 store.type, fetch=fetch, list_ids=list_ids, raises=raises
             )
             self._publishers[store.type] = publisher
+            publisher._announce_close_if_last()
             self._senders[store.type] = Sender(store, publisher, self._stopping)
         wakes = {type: sender.wake for type, sender in self._senders.items()}
         poller = Poller(self._database, stores, wakes, interval, self._stopping)

@@ -297,17 +297,45 @@ def test_publish_refuses_missing_triggers_and_bad_options_and_leaves_nothing(db,
 
 @on_postgresql
 @pytest.mark.parametrize("closed", ["relay", "bus"])
-def test_closing_ends_threads_connections_and_gauges_with_no_resync(db, fleet, closed):
+def test_closing_ends_threads_connections_and_gauges(db, fleet, closed):
     relay = fleet.relay(engine=named_engine(db))
     fleet.watch("groups", 1)
     assert len(relay_threads()) == 3
     (relay if closed == "relay" else fleet.bus).close()
-    assert (relay_threads(), fleet.gauge("backlog"), fleet.resyncs()) == ([], None, 0)
+    assert (relay_threads(), fleet.gauge("backlog")) == ([], None)
     wait_until(lambda: not db.commit(CONNECTIONS))
     relay.close()
     fleet.bus.close()
     with pytest.raises(Closed):
         fleet.relay()
+
+
+@on_sqlite
+@pytest.mark.parametrize("closed", ["relay", "bus"])
+@pytest.mark.parametrize("queues", ["durable", "quorum"])
+def test_watches_are_not_synced_from_the_last_relays_close_until_the_next_starts(
+    db, fleet, amqp_connect, closed, queues
+):
+    def start():
+        bus = amqp_connect(queues=queues)
+        relay = fleet.relay(bus=bus)
+        return relay if closed == "relay" else bus
+
+    db.commit(add(Group, id=1))
+    first, last = start(), start()
+    watch = fleet.watch("groups", 1)
+    first.close()
+    db.commit(add(Rule, port=80, group_id=1))
+    wait_until(lambda: data_of(watch) == {"1": group(80)})
+    assert fleet.resyncs() == 0
+
+    last.close()
+    wait_until(lambda: fleet.resyncs() == 1)
+    db.commit(add(Rule, port=443, group_id=1))
+    assert not watch.wait_synced(timeout=0.3)
+    start()
+    assert watch.wait_synced()
+    assert data_of(watch) == {"1": group(80, 443)}
 
 
 @on_sqlite

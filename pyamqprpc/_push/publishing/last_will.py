@@ -15,6 +15,7 @@ from pyamqprpc._amqp.supervisor import Supervisor
 from pyamqprpc._clock import monotonic
 from pyamqprpc._push import exchange
 from pyamqprpc._push.events import Route
+from pyamqprpc._rpc.declare import find_promptly
 
 RESYNC = b'{"kind":"resync"}'
 
@@ -37,6 +38,8 @@ class LastWill:
         announce_loss: Callable[[], None],
     ) -> None:
         self.supervisor = Supervisor(io, f"publishing {route.type!r}", self._maintain)
+        # Set for a relay, whose source goes on changing when no publisher is left.
+        self.needs_successor = False
         self._io = io
         self._timings = io.timings
         self._route = route
@@ -68,11 +71,11 @@ class LastWill:
             await self._channel.bind(self._queue, self._route.exchange.name, self._queue)
 
     async def dispose(self, connection: Connection, clean: bool) -> None:
-        """Revoke the will by deleting its queue. An unclean close first sends a resync notice."""
+        """Revoke the will by deleting its queue. A close that may hide changes sends its notice."""
         unchecked = self._sent or self._renew_at <= self._sent_at + self._timings.will_renewal_busy
         self._renew_at = math.inf  # a will sent to the deleted queue would be returned
         try:
-            if not clean:
+            if not clean or (self.needs_successor and not await self._has_successor(connection)):
                 await self._io.send_notice(self._route.resync_key, RESYNC)
             if unchecked:  # the last events may have met an exchange without its bindings
                 await exchange.declare_for_publishing(self._io, connection, self._route)
@@ -82,6 +85,11 @@ class LastWill:
                 await connection.delete_queue(self._queue)
         finally:
             self.supervisor.stop()
+
+    async def _has_successor(self, connection: Connection) -> bool:
+        """Whether another publisher answers fetches. Our own server has stopped by now."""
+        queue = await find_promptly(connection, self._route.fetch_topic)
+        return bool(queue and queue.consumer_count)
 
     async def _maintain(self, connection: Connection) -> None:
         if 0 < self._generation < self._io.generation:

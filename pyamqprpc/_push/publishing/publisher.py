@@ -121,6 +121,12 @@ class Publisher:
             buffer = self._open()
             buffer.io.soon(buffer.announce_loss)
 
+    def _announce_close_if_last(self) -> None:
+        """Have even a clean close make watchers resync, unless another publisher is left."""
+        with self._lock:
+            buffer = self._open()
+            buffer.io.soon(setattr, buffer.last_will, "needs_successor", True)
+
     def _open(self) -> EventBuffer:
         """This process's buffer, which is made if need be. The caller holds the lock."""
         if self._closed:
