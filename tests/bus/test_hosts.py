@@ -88,13 +88,14 @@ def test_green_threads_call_serve_watch_reconnect_and_fork(spawn, amqp_link, ser
         io, client = bus._lifecycle.caller().io, bus.client("svc", idempotent=True, timeout=20)
         bus.serve("own", own := Service())
         things = bus.publisher("things", fetch=lambda ids: [pyamqprpc.Resource("a", 1, "fetched")])
-        bus.watch("things", on_change=changes.put).subscribe("a")
+        watch = bus.watch("things", on_change=changes.put)
+        watch.subscribe("a")
         held = bus.client("own").submit("hold")
         print(changes.get().new.data, bus.client("own").call("echo", value="beside it"))
         own.release.set()
         print(held.result())
 
-        while io.generation == 1:
+        while io.generation == 1 or not watch.synced:  # no fetch would bring the child's event
             time.sleep(0.01)
         print(client.call("echo", value="reconnected"))
 
