@@ -16,7 +16,7 @@ export PYAMQPRPC_RABBITMQ_BIN := \
 override undefine PYAMQPRPC_URL
 endif
 
-.PHONY: demo test test-slow test-release test-openstack lint docs soak bench dashboard broker prometheus postgres
+.PHONY: demo test test-slow test-release test-openstack lint docs soak bench dashboard broker prometheus postgres nft
 
 demo: $(VENV)/demo/ready $(if $(PYAMQPRPC_URL)$(PYAMQPRPC_QPID_LIB),,broker)
 	@$(WITH_BROKER) $(VENV)/demo/bin/python examples/control_plane/demo.py $(ARGS)
@@ -44,7 +44,7 @@ lint: $(VENV)/lint/ready
 docs: $(VENV)/docs/ready
 	$(VENV)/docs/bin/sphinx-build -q -W --keep-going docs docs/_build
 
-soak: $(VENV)/test/ready broker postgres
+soak: $(VENV)/test/ready broker postgres $(if $(filter cluster,$(ARGS)),nft)
 	$(VENV)/test/bin/python -m tests.soak $(ARGS)
 
 bench: broker postgres
@@ -72,6 +72,9 @@ prometheus:
 postgres:
 	@ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || command -v initdb >/dev/null \
 		|| .ci/install postgresql
+
+nft:
+	@{ PATH=$$PATH:/usr/sbin command -v nft && command -v ip; } >/dev/null || .ci/install nftables iproute2
 
 # An environment is named after the extra that it holds.
 $(VENV)/%/ready: pyproject.toml

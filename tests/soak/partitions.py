@@ -1,5 +1,6 @@
 """Cutting the network between a cluster's nodes, inside a network namespace of our own."""
 
+import os
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -9,7 +10,8 @@ _is_isolated = False
 
 def run_isolated(*args):
     """Run Python in a new network namespace, which goes with its last process."""
-    return subprocess.call(["unshare", "--net", "--map-root-user", sys.executable, *args])
+    env = {**os.environ, "PATH": os.environ["PATH"] + ":/usr/sbin"}  # where Debian keeps nft
+    return subprocess.call(["unshare", "--net", "--map-root-user", sys.executable, *args], env=env)
 
 
 def enter_namespace():
