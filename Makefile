@@ -27,23 +27,23 @@ test: $(VENV)/test/ready $(if $(PYAMQPRPC_QPID_LIB),,broker prometheus postgres)
 test-slow: $(VENV)/test/ready broker prometheus postgres
 	$(VENV)/test/bin/python -m pytest -n $(WORKERS) --dist loadgroup -m "slow and not (mariadb or galera)" $(ARGS)
 
-test-mariadb: $(VENV)/mariadb/ready broker $(if $(PYAMQPRPC_MYSQLD),,mariadb)
-	$(VENV)/mariadb/bin/python -m pytest -n 2 tests/sql -m mariadb $(ARGS)
+test-mariadb: $(VENV)/test-mariadb/ready broker $(if $(PYAMQPRPC_MYSQLD),,mariadb)
+	$(VENV)/test-mariadb/bin/python -m pytest -n 2 tests/sql -m mariadb $(ARGS)
 
-test-galera: $(VENV)/mariadb/ready mariadb
-	$(VENV)/mariadb/bin/python -m pytest tests/sql -m galera $(ARGS)
+test-galera: $(VENV)/test-mariadb/ready mariadb
+	$(VENV)/test-mariadb/bin/python -m pytest tests/sql -m galera $(ARGS)
 
 test-release: $(VENV)/test/ready broker
 	$(VENV)/test/bin/python -m pytest -n 2 tests/ops/release.py $(ARGS)
 
-test-openstack: $(VENV)/openstack/ready broker
-	$(VENV)/openstack/bin/python -m tests.oslo.openstack $(ARGS)
+test-openstack: $(VENV)/test-openstack/ready broker
+	$(VENV)/test-openstack/bin/python -m tests.oslo.openstack $(ARGS)
 
-demo-neutron: $(VENV)/neutron/ready broker mariadb
-	$(VENV)/neutron/bin/python -W ignore examples/neutron/demo.py
+demo-neutron: $(VENV)/demo-neutron/ready broker mariadb
+	$(VENV)/demo-neutron/bin/python -W ignore examples/neutron/demo.py
 
-bench-neutron: $(VENV)/neutron/ready broker mariadb
-	$(VENV)/neutron/bin/python -W ignore examples/neutron/measure.py $(ARGS)
+bench-neutron: $(VENV)/demo-neutron/ready broker mariadb
+	$(VENV)/demo-neutron/bin/python -W ignore examples/neutron/measure.py $(ARGS)
 
 lint: $(VENV)/lint/ready
 	$(VENV)/lint/bin/ruff check .
@@ -56,7 +56,7 @@ lint: $(VENV)/lint/ready
 docs: $(VENV)/docs/ready
 	$(VENV)/docs/bin/sphinx-build -q -W --keep-going docs docs/_build
 
-SOAK_VENV = $(VENV)/$(if $(filter mariadb,$(ARGS)),mariadb,test)
+SOAK_VENV = $(VENV)/$(if $(filter mariadb,$(ARGS)),test-mariadb,test)
 soak: $(SOAK_VENV)/ready broker postgres $(filter mariadb,$(ARGS)) $(if $(filter cluster,$(ARGS)),nft)
 	$(SOAK_VENV)/bin/python -m tests.soak $(ARGS)
 
@@ -91,7 +91,7 @@ mariadb:
 		|| .ci/install mariadb-server galera-4 rsync
 
 # mysqlclient has no wheels for Linux.
-$(VENV)/mariadb/ready: | mariadb-headers
+$(VENV)/test-mariadb/ready: | mariadb-headers
 mariadb-headers:
 	@{ pkg-config --exists libmariadb && command -v cc; } >/dev/null 2>&1 \
 		|| .ci/install libmariadb-dev pkg-config gcc python3-dev

@@ -76,7 +76,9 @@ def install_and_run_example(package, extras, tmp_path, amqp_url):
     assert list(home.glob("lib/*/site-packages/pyamqprpc/py.typed"))
     assert list(home.glob(f"lib/*/site-packages/pyamqprpc-{pyamqprpc.__version__}.dist-info"))
 
-    examples = [CALL_EXAMPLE, SQL_EXAMPLE] if extras == "[sql]" else [CALL_EXAMPLE]
+    examples = [CALL_EXAMPLE]
+    if extras in ("[sql]", "[django]"):
+        examples.append(SQL_EXAMPLE)
     for code, output in examples:
         for url in ("memory://", amqp_url):
             (home / "example.py").write_text(code.replace("memory://", url))
