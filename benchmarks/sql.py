@@ -3,6 +3,7 @@
 import random
 import re
 import subprocess
+import tempfile
 import time
 from functools import partial
 
@@ -13,8 +14,9 @@ from pyamqprpc import sql
 from tests.kit import resident_bytes
 from tests.kit.postgres import Postgres
 
-from .meter import check, latency_figures, wait_for
-from .peers import OURS
+from .from_folder import ROOT, unpack
+from .meter import CpuMeter, check, latency_figures, wait_for
+from .peers import OURS, RELEASED
 from .results import middle, ratios, spread
 from .rig import SECOND_PASS
 from .sql_peers import FILL, HOSTS, ports, source
@@ -22,74 +24,103 @@ from .sql_peers import FILL, HOSTS, ports, source
 ROWS = 20_000
 COMMIT_RATE = 100
 FOLLOWED = {"a tenth is followed": HOSTS // 10, "all is followed": 0}
+SINGLE = "single commits"
 BACKLOG_ROWS = 200_000
 BACKLOG_NOTES = 1_000_000
 WRITERS = {"1 writer": 1, "16 writers": 16}
 BARE = "no triggers"
 TRIGGERS = "triggers"
 RELAYED = "triggers and a relay"
+ANY_NOTE = "SELECT 1 FROM pyamqprpc.notes LIMIT 1"
 
 
 class Database:
-    """A server with one table of ports."""
+    """A server with one table of ports, and the workers of one release that use it."""
 
-    def __init__(self, rig, rows):
+    def __init__(self, rig, rows, peer=OURS):
         self._rig = rig
+        self._folder = str(ROOT)
+        if peer == RELEASED:
+            self._folder = unpack(rig.keep(tempfile.TemporaryDirectory()))
         self.server = rig.keep(Postgres(fsync="on"))
         self.engine = sa.create_engine(self.server.url(), poolclass=sa.NullPool)
         ports.create(self.engine)
         self.server.execute(FILL.format(rows=rows))
         self.server.execute("VACUUM ANALYZE")
+        self._observer = rig.keep(psycopg.connect(self.server.url(None), autocommit=True))
+
+    def start(self, factory, *args):
+        return self._rig.start("from_folder:start", self._folder, factory, *args)
 
     def relay(self, url):
-        worker = self._rig.start("sql_peers:Relay", url, self.server.url())
+        worker = self.start("sql_peers:Relay", url, self.server.url())
+        worker.call("install")
         worker.call("start")
         return worker
 
+    def pids(self):
+        """The server's processes, but for those of autovacuum, which come and go."""
+        pids = "SELECT pid FROM pg_stat_activity WHERE backend_type <> 'autovacuum worker'"
+        return {pid for (pid,) in self._observer.execute(pids)}
+
     def has_notes(self):
-        return bool(self.server.execute("SELECT 1 FROM pyamqprpc.notes LIMIT 1"))
+        return bool(self._observer.execute(ANY_NOTE, prepare=False).fetchone())
 
     def drain(self):
-        wait_for(lambda: not self.has_notes(), "the notes to go", pause=0.05)
+        wait_for(lambda: not self.has_notes(), "the notes to go")
 
 
 def relay(rig):
-    """From commit to on_change, and rows a second through one relay."""
-    if not rig.chosen([OURS]):
-        return
-    database = Database(rig, ROWS)
-    sql.install(database.engine, source)
+    """From commit to on_change, and rows a second through one relay, beside release 0.2.0."""
+    databases = {peer: Database(rig, ROWS, peer) for peer in rig.chosen([OURS, RELEASED])}
     for case, hosts in FOLLOWED.items():
         with rig.scope():
-            url = rig.vhost()
-            database.relay(url)
-            agent = rig.start("sql_peers:Agent", url, hosts)
+            cells = {}
+            for peer, database in databases.items():
+                url = rig.vhost()
+                worker = database.relay(url)
+                agent = database.start("sql_peers:Agent", url, hosts)
+                pids = [worker.pid, agent.pid, rig.broker_pid]
+                cells[case, peer] = partial(_bulk, database, agent, hosts or HOSTS, pids)
+                if hosts:
+                    seconds = 3 * rig.options.seconds
+                    cells[SINGLE, peer] = partial(_trickle, database, agent, hosts, seconds)
             time.sleep(SECOND_PASS)
-            cells = {(case, OURS): partial(_bulk, database, agent, hosts or HOSTS)}
-            if hosts:
-                seconds = 2 * rig.options.seconds
-                cells["single commits", OURS] = partial(_trickle, database, agent, hosts, seconds)
-            rig.interleave(cells)
+            rig.interleave(dict(sorted(cells.items())))
 
 
-def _bulk(database, agent, hosts):
+def _bulk(database, agent, hosts, pids):
     """From the commit of an update of every row, until the agent has all and no note is left."""
-    database.server.execute(f"UPDATE ports SET written = {time.monotonic()}")
-    began = time.monotonic()
-    agent.call("take_lags", ROWS * hosts // HOSTS)
-    database.drain()
-    return {"rate": ROWS / (time.monotonic() - began)}
+    with psycopg.connect(database.server.url(None)) as writer:
+        writer.execute("UPDATE ports SET written = %s", [time.monotonic()])
+        meter = CpuMeter({"all": [*pids, *database.pids()]})
+        writer.commit()
+        agent.call("take_lags", ROWS * hosts // HOSTS)
+        database.drain()
+        elapsed, used = meter.read()
+    return {"rate": ROWS / elapsed, "cpu_us": 1e6 * used["all"] / ROWS}
 
 
 def _trickle(database, agent, hosts, seconds):
     followed = [number for number in range(1, ROWS + 1) if number % HOSTS < hosts]
-    numbers = random.sample(followed, min(len(followed), round(COMMIT_RATE * seconds)))
+    random.shuffle(followed)
+    commits = 0
     with psycopg.connect(database.server.url(None), autocommit=True) as connection:
-        for number in numbers:
+        for number, _ in zip(followed, poisson(COMMIT_RATE, seconds), strict=False):
             update = "UPDATE ports SET written = %s WHERE number = %s"
             connection.execute(update, [time.monotonic(), number])
-            time.sleep(random.expovariate(COMMIT_RATE))
-    return latency_figures(agent.call("take_lags", len(numbers)))
+            commits += 1
+    return latency_figures(agent.call("take_lags", commits))
+
+
+def poisson(rate, seconds):
+    """Yield at random moments, ``rate`` times a second however long the caller takes."""
+    due = time.monotonic()
+    end = due + seconds
+    while due < end:
+        yield
+        due += random.expovariate(rate)
+        time.sleep(max(0, due - time.monotonic()))
 
 
 def writers(rig):
@@ -157,7 +188,7 @@ def backlog(rig):
 SECTIONS = [relay, writers, backlog]
 
 TABLES = {
-    "relay": ("relay", [("Rows/s", "rate", spread)]),
+    "relay": ("relay", [("Rows/s", "rate", spread), ("CPU µs a row", "cpu_us", middle)]),
     "relay_lag": ("relay", [("p50 ms", "p50_ms", middle), ("p99 ms", "p99_ms", spread)]),
     "writers": ("writers", [("Commits/s", "rate", spread)]),
     "backlog": (
@@ -172,10 +203,11 @@ TABLES = {
 
 
 def targets(series):
-    lag = series("relay", "single commits", OURS, "p99_ms")
-    yield "Commit to on_change through a relay, p99 in ms", lag, "< 200", ""
+    lag = series("relay", SINGLE, OURS, "p99_ms")
+    yield "Commit to on_change through a relay, p99 in ms", lag, "≤ 25", "10"
     for case in FOLLOWED:
-        yield f"Rows/s through a relay, {case}", series("relay", case, OURS, "rate"), "≥ 5000", ""
+        gain = ratios(*(series("relay", case, peer, "rate") for peer in (OURS, RELEASED)))
+        yield f"Rows/s through a relay, times {RELEASED}: {case}", gain, "≥ 1.5", "3"
     for case in WRITERS:
         kept = ratios(*(series("writers", case, setup, "rate") for setup in (TRIGGERS, BARE)))
         yield f"Commits/s of {case} with triggers, times without", kept, "≥ 0.6", ""

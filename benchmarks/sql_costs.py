@@ -1,10 +1,9 @@
 """What the triggers cost a writer's statement, and what a relay costs the machine."""
 
+import contextlib
 import random
-import time
 from functools import partial
 
-import psutil
 import psycopg
 import sqlalchemy as sa
 
@@ -12,12 +11,12 @@ from pyamqprpc import sql
 from tests.kit.postgres import Postgres
 
 from .meter import CpuMeter, check
-from .peers import OURS
+from .peers import OURS, RELEASED
 from .results import ratios, spread
-from .sql import BARE, COMMIT_RATE, ROWS, TRIGGERS, Database
-from .sql_peers import source
+from .sql import BARE, COMMIT_RATE, ROWS, TRIGGERS, Database, poisson
 
 CHILDREN = 10_000
+BUSY = f"{COMMIT_RATE} commits/s"
 
 _tables = sa.MetaData()
 networks = sa.Table(
@@ -88,37 +87,49 @@ def _cpu_seconds(pid):
 
 
 def guest(rig):
-    """The share of a core that a relay and its connections' server processes take."""
-    if not rig.chosen([OURS]):
-        return
-    database = Database(rig, ROWS)
-    sql.install(database.engine, source)
-    relay = database.relay(rig.vhost())
-    writer = rig.keep(psycopg.connect(database.server.url(None), autocommit=True))
+    """The share of a core that a relay and its server processes take, beside release 0.2.0."""
+    cells = {}
+    for peer in rig.chosen([OURS, RELEASED]):
+        guest = _Guest(rig, peer)
+        cells["idle", peer] = partial(guest.measure, 0)
+        cells[BUSY, peer] = partial(guest.measure, COMMIT_RATE)
+        if peer == OURS:
+            ours = guest
+    rig.interleave(dict(sorted(cells.items())))
+    if rig.chosen([OURS]):
+        with ours.backup():
+            rig.interleave({("idle, beside a backup", OURS): partial(ours.measure, 0)})
 
-    def measure(rate):
-        servers = {process.pid for process in psutil.Process(database.server.pid).children()}
-        meter = CpuMeter({"both": [relay.pid, *(servers - {writer.info.backend_pid})]})
-        end = time.monotonic() + 5 * rig.options.seconds
-        while time.monotonic() < end:
+
+class _Guest:
+    """One release's relay, with a database of its own."""
+
+    def __init__(self, rig, peer):
+        self._seconds = 4 * rig.options.seconds
+        self._database = Database(rig, ROWS, peer)
+        self._relay = self._database.relay(rig.vhost())
+        self._url = self._database.server.url(None)
+        self._writer = rig.keep(psycopg.connect(self._url, autocommit=True))
+
+    def measure(self, rate):
+        servers = self._database.pids() - {self._writer.info.backend_pid}
+        meter = CpuMeter({"both": [self._relay.pid, *servers]})
+        for _ in poisson(rate or 10, self._seconds):
             if rate:
                 update = "UPDATE ports SET written = written + 1 WHERE number = %s"
-                writer.execute(update, [random.randint(1, ROWS)])
-            time.sleep(random.expovariate(rate or 10))
+                self._writer.execute(update, [random.randint(1, ROWS)])
         elapsed, used = meter.read()
         return {"core_percent": 100 * used["both"] / elapsed}
 
-    busy = f"{COMMIT_RATE} commits/s"
-    rig.interleave(
-        {("idle", OURS): partial(measure, 0), (busy, OURS): partial(measure, COMMIT_RATE)}
-    )
-    with psycopg.connect(database.server.url(None)) as backup:
-        backup.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1")
-        for _ in range(5):
-            writer.execute("UPDATE ports SET written = written + 1")
-        database.drain()
-        time.sleep(1)  # The server processes that `drain` has used are ending.
-        rig.interleave({("idle, beside a backup", OURS): partial(measure, 0)})
+    @contextlib.contextmanager
+    def backup(self):
+        """In the block, an old snapshot keeps many deleted notes from being vacuumed."""
+        with psycopg.connect(self._url) as backup:
+            backup.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+            for _ in range(5):
+                self._writer.execute("UPDATE ports SET written = written + 1")
+            self._database.drain()
+            yield
 
 
 SECTIONS = [triggers, guest]
@@ -131,6 +142,8 @@ TABLES = {
 def targets(series):
     quiet = (series("triggers", "one row, quiet", setup, "cpu_ms") for setup in (TRIGGERS, BARE))
     yield "CPU time of a quiet write with triggers, times without", ratios(*quiet), "≤ 1.5", ""
+    busy = (series("guest", BUSY, peer, "core_percent") for peer in (OURS, RELEASED))
+    yield f"CPU time of a relay at {BUSY}, times {RELEASED}", ratios(*busy), "≤ 2", ""
     for case in ("idle", "idle, beside a backup"):
         yield (
             f"Percent of a core for a relay, {case}",

@@ -36,6 +36,9 @@ class Relay:
         self._bus = pyamqprpc.connect(url)
         self._engine = sa.create_engine(database)
 
+    def install(self):
+        sql.install(self._engine, source)
+
     def start(self):
         sql.publish(self._bus, self._engine, source)
 
