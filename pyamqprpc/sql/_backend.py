@@ -27,8 +27,13 @@ _LOOKALIKES = {"case": "A", "trailing spaces": "a ", "accents": "á"}
 #: Statements that belong in one transaction.
 Step = list[str]
 
-#: Where a walk through a source's notes has got to. Only the backend looks inside.
-Position = tuple[Any, ...]
+
+class Position(NamedTuple):
+    """Where a note lies in a walk through a source's notes."""
+
+    #: What the backend orders notes by before their keys. It may be 0 for all of them.
+    place: int
+    key: str
 
 
 class Fault(NamedTuple):
@@ -79,6 +84,11 @@ class Backend(abc.ABC):
     install_rights = "install as the tables' owner, with the right to create the schema pyamqprpc"
     #: A table with the columns ``key`` and ``value``, made of ``:object`` from ``as_json_rows``.
     json_rows: str
+    #: A query for the ``place`` and ``id`` of ``:limit`` notes, after ``:place`` and ``:key``.
+    next_notes = (
+        "SELECT 0 AS place, id FROM pyamqprpc_notes WHERE type = :type AND id > :key "
+        "ORDER BY id LIMIT :limit"
+    )
     #: An aggregate for the seconds since the least ``noted_at``.
     oldest_age: str
     #: The Unix time, as a whole number of microseconds.
@@ -94,7 +104,13 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def begin_snapshot(self, connection: sa.Connection, taps: Sequence[Tap]) -> None:
-        """Begin to read one state of the tapped tables and ours. It soon gives up on a lock."""
+        """Begin to read one state of the tapped tables and ours. It soon gives up on a lock.
+
+        Until ``rewind``, its queries are planned in a way that suits only our own tables.
+        """
+
+    def rewind(self, connection: sa.Connection) -> None:  # noqa: B027
+        """Make the snapshot ready for queries of the user's tables, also after one has failed."""
 
     @abc.abstractmethod
     def begin_write(self, connection: sa.Connection, *, patient: bool) -> None:
@@ -103,11 +119,6 @@ class Backend(abc.ABC):
     def autocommit(self, connection: sa.Connection) -> AbstractContextManager[object]:
         """A block in which a query runs with no statement before or after it."""
         return contextlib.nullcontext()
-
-    @contextlib.contextmanager
-    def by_index(self, connection: sa.Connection) -> Iterator[None]:
-        """A block of a transaction in which queries use indexes, whatever the statistics say."""
-        yield
 
     @abc.abstractmethod
     def is_busy(self, error: BaseException) -> bool:
@@ -234,18 +245,6 @@ class Backend(abc.ABC):
         ]
         row = query(connection, f"SELECT {', '.join(tests)}").one()
         return {type: Waiting(bool(found), 0) for type, found in zip(horizons, row, strict=True)}
-
-    def next_notes(
-        self, connection: sa.Connection, type: str, horizon: int, after: Position | None, limit: int
-    ) -> list[Position]:
-        """The position of each of the next notes. The last item of a position is the note's key."""
-        onwards = "AND id > :id" if after else ""
-        text = (
-            f"SELECT id FROM {self.prefix}notes WHERE type = :type {onwards} "
-            "ORDER BY id LIMIT :limit"
-        )
-        values = {"type": type, "id": after[0] if after else "", "limit": limit}
-        return [tuple(row) for row in connection.execute(parsed(text), values)]
 
     def as_json_rows(self, object: Mapping[str, int | None]) -> str:
         return json.dumps(object)

@@ -1,6 +1,7 @@
 """The thread that turns one source's notes into events."""
 
 import contextvars
+import math
 import threading
 
 from pyamqprpc._base import threads
@@ -10,7 +11,7 @@ from pyamqprpc._errors import Closed, EncodeError
 from pyamqprpc._push.publishing.publisher import Publisher, outbox_of
 
 from ._progress import Progress
-from ._revisions import ALL
+from ._revisions import ALL, Fold
 from ._transactions import NotedBatch, Superseded, Transactions
 from ._trouble import warn
 
@@ -21,10 +22,14 @@ MAX_BACKOFF = 2.0
 FLUSH_BYTES = 2**20
 FLUSH_STEP = 0.1  # After so many seconds, a wait for the broker notices that the relay is closing.
 START_PATIENCE = 5.0  # For so many seconds, `publish` waits for the broker to confirm a resync.
+# This is for speed: a fold costs more than a small batch, so the batches of so many seconds share
+# one. That also lets the broker confirm one batch of a backlog while the next is read.
+FOLD_EVERY = 0.2
+MAX_UNFOLDED = 100  # A sweep leaves no more keys unfolded, since the next counts their notes again.
 
 
 class Forwarder:
-    """Reads a batch, publishes it, waits until the broker has confirmed it, and folds it.
+    """Reads batches, publishes them, waits until the broker has confirmed them, and folds them.
 
     Until the fold the notes stay in the database, so it may die at any point, and any number of
     relays may do the same at once: at worst an event is sent again. It holds no connection while
@@ -47,6 +52,14 @@ class Forwarder:
         self._stopping = stopping
         #: The context of ``publish``, in which each ``load`` starts.
         self._context = contextvars.copy_context()
+        #: The fold of the batches that have been published since the last one, if there are any.
+        self._unfolded: Fold | None = None
+        #: When the last fold ended.
+        self._folded_at = -math.inf
+        #: About how many bytes of data have been published since the last wait for the broker.
+        self._unconfirmed = 0
+        #: When the last sweep that was completed began. Its events may not be confirmed yet.
+        self._sent_at = progress.swept_at
 
     def announce_first_resync(self) -> None:
         """``publish`` calls this, so that watches which begin after it need not resync."""
@@ -62,6 +75,7 @@ class Forwarder:
             try:
                 self._sweep()
             except Exception as error:
+                self._unfolded = None  # The next server may be another.
                 if self._stopping.is_set():
                     return
                 failures += 1
@@ -80,58 +94,83 @@ class Forwarder:
             warn("%s: relaying failed, and will be retried", self._progress.type, error=error)
 
     def _await_notes(self) -> bool:
-        """Returns false once the relay is stopping."""
+        """Wait until a sweep is due. Returns false once the relay is stopping."""
+        progress = self._progress
+        self._stopping.wait(max(0, self._sent_at + progress.spacing - monotonic()))
         while not self._stopping.is_set():
-            self._progress.wake.wait()
-            self._progress.wake.clear()
-            if not self._progress.fault:
-                break
-        return not self._stopping.is_set()
+            if progress.has_notes and not progress.fault:
+                return True
+            progress.wake.wait()
+            progress.wake.clear()
+        return False
 
     def _sweep(self) -> None:
-        """Relay every change that has been committed by now."""
+        """Publish every change that has been committed by now."""
         began = monotonic()
         if self._go_through_notes():
             self._go_through_notes()
-        self._progress.swept_at = began
+        self._sent_at = began
+        if not self._unfolded:
+            self._flush()
 
     def _go_through_notes(self) -> bool:
         """Returns whether notes of joined rows have led to new notes, which it may have passed."""
         has_added_notes = False
         position = None
         while not self._stopping.is_set():
-            read = self._transactions.read_batch
-            batch = self._context.copy().run(read, position, self._progress.horizon)
+            batch = self._context.copy().run(
+                self._transactions.read_batch,
+                after=position,
+                horizon=self._progress.horizon,
+                unfolded=self._unfolded,
+            )
+            self._unfolded = batch.fold
             if batch.fold:
                 if ALL in batch.fold.notes:
                     outbox_of(self._publisher).announce_loss()
                 self._publish(batch)
-                self._flush()
                 has_added_notes |= bool(batch.fold.reached)
-                if not self._transactions.fold(batch.fold):
+                is_due = self._is_due(batch.fold, is_last=batch.resume is None)
+                if is_due and not self._fold(batch.fold):
                     continue
             if batch.resume is None:
                 return has_added_notes
             position = batch.resume
         raise Closed("the relay is closing")
 
+    def _is_due(self, fold: Fold, is_last: bool) -> bool:
+        # Only the fold adds the notes that a joined row leads to, and ends a call for a resync.
+        if fold.reached or ALL in fold.notes:
+            return True
+        if is_last and len(fold.notes) > MAX_UNFOLDED:
+            return True
+        return monotonic() > self._folded_at + FOLD_EVERY
+
+    def _fold(self, fold: Fold) -> bool:
+        """Returns false if another relay was first."""
+        self._flush()
+        self._unfolded = None
+        is_folded = self._transactions.fold(fold)
+        self._folded_at = monotonic()
+        return is_folded
+
     def _flush(self) -> None:
         while not self._publisher.flush(FLUSH_STEP):
             if self._stopping.is_set():
                 raise Closed("the relay is closing")
+        self._unconfirmed = 0
+        self._progress.swept_at = self._sent_at
 
     def _publish(self, batch: NotedBatch) -> None:
-        unconfirmed = 0
         for resource in batch.updated:
             try:
                 self._publisher.update(resource)
             except EncodeError as error:
                 batch.unread[resource.id] = resource.labels
                 batch.error = error
-            unconfirmed += len(resource.data.text)
-            if unconfirmed > FLUSH_BYTES:
+            self._unconfirmed += len(resource.data.text)
+            if self._unconfirmed > FLUSH_BYTES:
                 self._flush()
-                unconfirmed = 0
         # An id whose row could not be read goes as `changed`. Its watchers then fetch it until
         # that works, and are out of sync meanwhile.
         for id in [*batch.unread, *batch.deleted]:

@@ -6,6 +6,7 @@ for a UUID that is stored as 32 hexadecimal digits.
 """
 
 import re
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -22,6 +23,8 @@ from ._joins import Column, Condition, name_of
 MAX_ID_BYTES = 255  # of a routing key
 MAX_VALUES = 1000  # in one query
 MAX_BRANCHES = 200  # of an OR in one query; SQLite refuses an expression that is 1,000 deep
+
+Query = Any  # A SELECT. The parameters of its type differ between versions of SQLAlchemy.
 
 _UUID = re.compile("[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _INTEGER = re.compile("0|-?[1-9][0-9]{0,19}")
@@ -50,12 +53,26 @@ class KeyColumn:
             )
         #: What a value looks like when it is cast to text.
         self.form = form
+        # This is for speed: its drivers take far longer over many parameters than over one array.
+        self._takes_array = dialect.name == "postgresql"
 
-    def is_in(self, keys: Iterable[str]) -> Condition:
-        if self.form == "integer":
-            # As a bigint, a value beyond the column's range is absent rather than an error.
-            return sa.type_coerce(self.column, sa.BigInteger).in_([int(key) for key in keys])
-        return sa.type_coerce(self.column, Untyped).in_(list(keys))
+    def is_in(self, parameter: str) -> Condition:
+        """A condition with one parameter of this name, whose value ``listed`` gives."""
+        is_integer = self.form == "integer"
+        # As a bigint, a value beyond the column's range is absent rather than an error.
+        type: TypeEngine[Any] = sa.BigInteger() if is_integer else Untyped()
+        column = sa.type_coerce(self.column, type)
+        if not self._takes_array:
+            return column.in_(sa.bindparam(parameter, type_=type, expanding=True))
+        array: sa.ColumnElement[Any] = sa.bindparam(parameter, type_=Untyped())
+        if is_integer:
+            array = sa.cast(array, sa.ARRAY(sa.BigInteger))
+        return column.bool_op("=")(sa.func.any(array))
+
+    def listed(self, keys: Sequence[str]) -> object:
+        if self._takes_array:
+            return array_literal(keys)
+        return list(map(int, keys)) if self.form == "integer" else list(keys)
 
 
 class KeyColumns:
@@ -65,6 +82,8 @@ class KeyColumns:
         self._parts = [KeyColumn(what, column, dialect) for column in columns]
         self.forms = [part.form for part in self._parts]
         self._dialect = dialect
+        #: For speed, what ``among`` has made of each query, if there is a single column.
+        self._narrowed: weakref.WeakKeyDictionary[Query, Query] = weakref.WeakKeyDictionary()
 
     def key_of(self, id: str) -> str | None:
         """``None`` if no row that can be published has this id."""
@@ -72,6 +91,12 @@ class KeyColumns:
         if key is None or not 0 < len(id.encode()) <= MAX_ID_BYTES:
             return None
         return key
+
+    def keys_of(self, ids: list[str]) -> list[str]:
+        """The keys of ids for which ``key_of`` has an answer."""
+        if "hex" not in self.forms:  # This is for speed.
+            return ids
+        return [str(self.key_of(id)) for id in ids]
 
     def id_of(self, key: str) -> str | None:
         """``None`` if a row with this key cannot be published."""
@@ -89,22 +114,38 @@ class KeyColumns:
         """What each column holds of an id for which ``key_of`` has an answer."""
         return self._split(id) or []
 
-    def among(self, keys: Sequence[str]) -> Iterator[Condition]:
-        """Conditions that together find the rows with these keys, each small enough for a query."""
-        *leading, last = self._parts
-        step = MAX_BRANCHES if leading else MAX_VALUES
-        for start in range(0, len(keys), step):
-            # Keys that differ only in their last part share a branch, which an index can serve.
-            endings = defaultdict(list)
-            for key in keys[start : start + step]:
-                parts = self._split(key)
-                assert parts is not None
-                endings[tuple(parts[:-1])].append(parts[-1])
-            branches = []
-            for texts, found in endings.items():
-                equal = [part.is_in([text]) for part, text in zip(leading, texts, strict=True)]
-                branches.append(sa.and_(*equal, last.is_in(found)))
-            yield sa.or_(*branches)
+    def among(self, query: Query, keys: Sequence[str]) -> Iterator[tuple[Query, dict[str, object]]]:
+        """Narrow a query to the rows with these keys, as small statements and their parameters."""
+        if len(self._parts) > 1:
+            for start in range(0, len(keys), MAX_BRANCHES):
+                yield self._among_composite(query, keys[start : start + MAX_BRANCHES])
+            return
+        [part] = self._parts
+        if query not in self._narrowed:
+            self._narrowed[query] = query.where(part.is_in("noted_keys"))
+        for start in range(0, len(keys), MAX_VALUES):
+            values = part.listed(keys[start : start + MAX_VALUES])
+            yield self._narrowed[query], {"noted_keys": values}
+
+    def _among_composite(
+        self, query: Query, keys: Sequence[str]
+    ) -> tuple[Query, dict[str, object]]:
+        # Keys that differ only in their last part share a branch, which an index can serve.
+        endings = defaultdict(list)
+        for key in keys:
+            *leading, last = self.texts_of(key)
+            endings[tuple(leading)].append(last)
+        branches = []
+        parameters: dict[str, object] = {}
+        for beginning, found in endings.items():
+            choices = [*([text] for text in beginning), found]
+            tests = []
+            for part, texts in zip(self._parts, choices, strict=True):
+                name = f"noted_keys_{len(parameters)}"
+                parameters[name] = part.listed(texts)
+                tests.append(part.is_in(name))
+            branches.append(sa.and_(*tests))
+        return query.where(sa.or_(*branches)), parameters
 
     def _stored(self, spelled: str) -> str | None:
         """The key of the values that watchers spell so, if the columns can hold such values."""
@@ -144,6 +185,12 @@ def joined(parts: Sequence[str]) -> str:
     if len(parts) == 1:
         return parts[0]
     return "/".join(part.replace("%", "%25").replace("/", "%2F") for part in parts)
+
+
+def array_literal(texts: Iterable[str]) -> str:
+    """An array as PostgreSQL reads it from text, whatever the type of its items."""
+    escaped = (text.replace("\\", "\\\\").replace('"', '\\"') for text in texts)
+    return '{"' + '","'.join(escaped) + '"}'
 
 
 def stored_type(type: TypeEngine[Any], dialect: sa.Dialect) -> TypeEngine[Any]:

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from pyamqprpc._errors import ConfigError
 
 from . import _taps
-from ._backend import VERSION, Backend, parsed, query
+from ._backend import VERSION, Backend, Position, parsed, query
 from ._revisions import ALL, Counts, Fold
 
 
@@ -29,6 +29,16 @@ class SourceRow(NamedTuple):
     storage: str
     #: A token from a relay with another definition, which asks whether this one is still in use.
     challenge: str
+
+
+class Reading(NamedTuple):
+    """What one query of our tables gives for some keys."""
+
+    counts: Counts
+    #: The digest of the definition that relays publish.
+    definition: str
+    #: Where the next notes begin. It is ``None`` at the end of the notes, and for given keys.
+    resume: Position | None = None
 
 
 def version(connection: sa.Connection, backend: Backend) -> int | None:
@@ -82,23 +92,61 @@ class Ledger:
         text = f"""
             SELECT version, {", ".join(SourceRow._fields)}
             FROM {self._ours}version, {self._ours}sources WHERE type = :type"""
-        found = self._execute(connection, text).first()
-        if found is None:
-            raise ConfigError(f"{self._type}: it has been uninstalled from the database")
-        _refuse_newer(found.version)
+        [found] = self._source_rows(connection, text)
         return SourceRow(*found[1:])
 
-    def counts(self, connection: sa.Connection, row: SourceRow, keys: Iterable[str]) -> Counts:
-        is_asked = "type = :type AND id = asked.key"
+    def read_keys(self, connection: sa.Connection, keys: Iterable[str]) -> Reading:
+        object = self._backend.as_json_rows(dict.fromkeys(keys))
+        reading, _ = self._read(connection, self._backend.json_rows, "NULL", object=object)
+        return reading
+
+    def read_notes(self, connection: sa.Connection, after: Position, limit: int) -> Reading:
+        """Read the keys of the next notes."""
+        # A busy key has many of these notes, and is counted only once.
+        noted = f"""(
+            SELECT id AS {self._backend.quote("key")}, max(place) AS place, count(*) AS taken
+            FROM ({self._backend.next_notes}) AS next_notes GROUP BY id)"""
+        columns = "asked.place, asked.taken"
+        reading, rows = self._read(connection, noted, columns, limit=limit, **after._asdict())
+        if not rows or sum(row[-1] for row in rows) < limit:
+            return reading
+        return reading._replace(resume=Position(*max((row[-2], row[1]) for row in rows)))
+
+    def _read(
+        self, connection: sa.Connection, keys: str, columns: str, **values: object
+    ) -> tuple[Reading, list[Any]]:
+        """Read the ``key`` column of a table. Each key's row ends with these further columns.
+
+        For speed it is a single query, which repeats the source's own figures in each row.
+        """
+        ours = self._ours
         text = f"""
-            SELECT asked.key,
-                (SELECT base FROM {self._ours}revisions WHERE {is_asked}),
-                (SELECT count(*) FROM {self._ours}notes WHERE {is_asked})
-            FROM {self._backend.json_rows} AS asked"""
-        found = self._with_object(connection, text, dict.fromkeys([ALL, *keys])).all()
-        bases = {key: base for key, base, _ in found if base is not None}
-        notes = {key: count for key, _, count in found}
-        return Counts(row.folds, row.floor, row.shift, bases, notes)
+            SELECT version, asked.key,
+                (SELECT base FROM {ours}revisions WHERE type = :type AND id = asked.key),
+                (SELECT count(*) FROM {ours}notes WHERE type = :type AND id = asked.key),
+                (SELECT count(*) FROM {ours}notes WHERE type = :type AND id = '{ALL}'),
+                folds, floor, shift, definition, {columns}
+            FROM {ours}version CROSS JOIN {ours}sources LEFT JOIN {keys} AS asked ON true
+            WHERE {ours}sources.type = :type"""
+        rows = self._source_rows(connection, text, **values)
+        resyncs, folds, floor, shift, definition = rows[0][4:9]
+        if rows[0][1] is None:  # There are no keys.
+            rows = []
+        bases = {}
+        notes = {ALL: resyncs}
+        for _, key, base, count, *_ in rows:
+            notes[key] = count
+            if base is not None:
+                bases[key] = base
+        return Reading(Counts(folds, floor, shift, bases, notes), definition), rows
+
+    def _source_rows(self, connection: sa.Connection, text: str, **values: object) -> list[Any]:
+        """The rows of a query that needs the source's row, and gives the version first."""
+        rows: list[Any] = self._execute(connection, text, **values).all()
+        if not rows:
+            raise ConfigError(f"{self._type}: it has been uninstalled from the database")
+        _refuse_newer(rows[0][0])
+        return rows
 
     def fold(self, connection: sa.Connection, fold: Fold) -> bool:
         """Returns false, having changed nothing, if another relay has folded since the snapshot."""

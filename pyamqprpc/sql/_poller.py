@@ -21,8 +21,7 @@ MAX_WAIT = 0.25  # Seconds in one such wait. A close or a fork has to wait for i
 COUNT_AFTER = 0.1  # A backlog is counted for its gauge once it has lasted so many seconds.
 REST = 20  # After a query, the poller rests so many times as long, so that none becomes a burden.
 MAX_REST = 1.0  # seconds
-BURST = 10  # After a quiet spell, so many polls may find notes before the pace is slowed.
-BURST_POLLS = 10  # in one interval, during such a burst
+SWEEPS = 6  # by a forwarder in one interval, while its source has notes
 
 # Horizons are dropped this often, since notes that a restore brings back may lie below them.
 FORGET_EVERY = 60.0
@@ -31,9 +30,8 @@ FORGET_EVERY = 60.0
 class Poller:
     """Makes one query for all sources, and wakes the forwarders of those that have notes.
 
-    Occasional changes are relayed at once. Each batch has a fixed cost, so once they come faster
-    than two in an interval, a source that had notes is left out of the wait for half an interval,
-    and its further changes share a batch. ``thread`` runs all of it.
+    Such a forwarder then sweeps at a steady pace by itself, until a poll finds no notes. Meanwhile
+    its source is left out of the wait for notes. ``thread`` runs all of it.
     """
 
     def __init__(
@@ -51,8 +49,6 @@ class Poller:
         self._stopping = stopping
         #: When the last poll began.
         self._polled_at = -math.inf
-        #: When the next poll is due if there are notes. It lies in the past while changes are few.
-        self._paced_until = -math.inf
         #: How long the last few polls took. One alone may have been slow by chance.
         self._poll_times = collections.deque([0.0], maxlen=5)
         #: When backlogs may next be counted.
@@ -84,6 +80,7 @@ class Poller:
             self._polled_at = began
             self._poll_times.append(monotonic() - began)
             for source in self._sources:
+                source.spacing = max(self._interval / SWEEPS, self._rest())
                 source.has_notes = found[source.type].has_notes
                 source.horizon = found[source.type].horizon
                 if source.has_notes:
@@ -104,28 +101,27 @@ class Poller:
                 source.counted = _ledger.count_notes(connection, self._backend, source.type)
             self._count_at = monotonic() + max(self._interval, REST * (monotonic() - began))
 
+    def _rest(self) -> float:
+        """For how many seconds to leave the notes alone, if queries of them are slow.
+
+        They are while an old transaction keeps deleted notes, unless a horizon lies behind those.
+        """
+        poll_took = min(self._poll_times)
+        if poll_took <= self._interval / LOOKS:
+            return 0
+        return min(REST * poll_took, MAX_REST)
+
     def _wait(self) -> None:
         quiet = {each.type: each.horizon for each in self._sources if not each.has_notes}
         is_idle = len(quiet) == len(self._sources)
-        pause = self._interval if is_idle else self._pace()
-        # Polls are slow while a transaction that writes stays open and keeps the horizon back.
-        poll_took = min(self._poll_times)
-        if poll_took > self._interval / LOOKS:
-            pause = max(pause, min(REST * poll_took, MAX_REST))
-        elif quiet:
+        rest = self._rest()
+        if quiet and not rest:
             # A note ends the wait in the database, so a longer one costs an idle source no delay.
-            seconds = 2 * pause if is_idle else pause
+            seconds = 2 * self._interval if is_idle else self._interval
             if self._wait_in_database(quiet, min(seconds, MAX_WAIT)):
                 return
+        pause = max(self._interval, rest)
         self._stopping.wait(max(0, self._polled_at + pause - monotonic()))
-
-    def _pace(self) -> float:
-        """Count a poll that has found notes, and give the seconds until the next."""
-        spacing = self._interval / 2
-        earliest = self._polled_at - BURST * spacing
-        self._paced_until = max(self._paced_until, earliest) + spacing
-        self._paced_until = min(self._paced_until, self._polled_at + spacing)
-        return max(self._paced_until - self._polled_at, self._interval / BURST_POLLS)
 
     def _wait_in_database(self, horizons: dict[str, int], seconds: float) -> bool:
         step = self._interval / LOOKS

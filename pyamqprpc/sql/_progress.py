@@ -27,13 +27,15 @@ class Progress:
         self.wake = threading.Event()
         #: Whether the last poll found notes (the poller).
         self.has_notes = False
+        #: The seconds from one sweep to the next while there are notes (the poller).
+        self.spacing = interval
         #: Where queries of the notes may begin (the poller).
         self.horizon = 0
         #: The size of a backlog that has lasted long enough to be counted (the poller).
         self.counted = NO_NOTES
         #: When the last poll that found no notes began (the poller).
         self.empty_at = monotonic()
-        #: When the last complete sweep through the notes began (the forwarder).
+        #: When the last sweep began whose events have all been confirmed (the forwarder).
         self.swept_at = self.empty_at
         #: When the source last passed its checks (the inspector).
         self.checked_at = self.empty_at

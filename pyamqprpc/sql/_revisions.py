@@ -5,7 +5,8 @@ id's revision is a base plus the number of its notes that a snapshot sees. It th
 each commit, in whatever order transactions commit, and a snapshot's revisions fit its rows.
 
 Once the broker has confirmed an id's event, a relay *folds* its notes: it deletes as many as it
-saw, and stores their sum with the old base as the new base. That changes no revision.
+saw, and stores their sum with the old base as the new base. That changes no revision, so several
+batches can share one fold. Between two folds, an id whose number of notes stays has not changed.
 
 A deleted resource keeps no base. Instead the source's *floor* rises to its last base, and an id
 that has notes but no base counts from the floor. So a revision never falls.
@@ -38,6 +39,20 @@ class Fold:
     #: The keys of the resources that notes of joined rows have led to. Each gets a note.
     reached: Sequence[str]
 
+    def followed_by(self, later: "Fold") -> "Fold":
+        """One fold in place of two with the same number. For a key in both, the later counts."""
+        bases = {key: base for key, base in self.bases.items() if key not in later.notes}
+        gone = [key for key in self.gone if key not in later.notes]
+        return Fold(
+            number=self.number,
+            floor=max(self.floor, later.floor),
+            shift=later.shift,
+            notes=self.notes | later.notes,
+            bases=bases | later.bases,
+            gone=gone + later.gone,
+            reached=[*self.reached, *later.reached],
+        )
+
 
 @dataclass(frozen=True)
 class Counts:
@@ -53,6 +68,16 @@ class Counts:
 
     def revision(self, key: str) -> int:
         return self.shift + self.notes[ALL] + self._next_base(key)
+
+    def is_before(self, fold: Fold) -> bool:
+        """Whether the fold can still be made, since no other has taken its number."""
+        return fold.number == self.folds + 1
+
+    def since(self, earlier: Fold) -> "Counts":
+        """These counts without the keys that have had no further note since an earlier batch."""
+        notes = {key: count for key, count in self.notes.items() if count != earlier.notes.get(key)}
+        notes[ALL] = self.notes[ALL]
+        return Counts(self.folds, self.floor, self.shift, self.bases, notes)
 
     def fold(
         self, existing: Collection[str], gone: Collection[str], reached: Sequence[str] = ()

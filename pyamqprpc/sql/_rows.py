@@ -2,8 +2,8 @@
 
 import contextlib
 import weakref
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -15,14 +15,20 @@ from pyamqprpc._rpc.typed.convert import Converter
 
 from ._backend import Backend
 from ._joins import Column, Node, name_of, table_of
-from ._keys import KeyColumns, joined
+from ._keys import KeyColumns, Query, joined
 from ._source import Definition, NamedColumn
 from ._taps import taps_by_node
-from ._values import LabelColumn, check_type, encoded, sorted_once
+from ._values import LabelColumn, check_type, encoded, encoded_if_plain, sorted_once, spelled
 
 Labels = Mapping[str, Sequence[str]]
-Query = Any  # A SELECT. The parameters of its type differ between versions of SQLAlchemy.
-Values = dict[Column, Any]  # What one resource has in each column: a list, through a to-many join.
+
+
+class Selection(NamedTuple):
+    """The resources that were found. It is laid out by column, which is converted all at once."""
+
+    ids: list[str]
+    #: What each resource has in a column, in the order of ``ids``: a list, through a to-many join.
+    values: dict[Column, Sequence[Any]]
 
 
 class Content(NamedTuple):
@@ -68,24 +74,27 @@ class Rows:
             if any(node.table in _tables_in(each) for each in definition.conditions)
         ]
         self._guard = _TableGuard(definition)
-        #: The queries that ``_visible`` has built, for speed, by their nodes and columns.
-        self._queries: dict[tuple[int, ...], Query] = {}
+        #: The queries that ``_once`` has built.
+        self._queries: dict[tuple[object, ...], Query] = {}
+        key = [NamedColumn("", column, self._root) for column in self._root.columns]
+        #: What ``read`` selects.
+        self._wanted = [*key, *definition.labels, *self._columns]
 
     def read(self, connection: sa.Connection, ids: list[str]) -> dict[str, Content]:
         """The content of each of these resources that exists."""
-        key = [NamedColumn("", column, self._root) for column in self._root.columns]
-        found = self._select(connection, ids, [*key, *self._definition.labels, *self._columns])
-        typed_ids = {id: self._typed_id(id, values) for id, values in found.items()}
+        found = self._select(connection, ids, self._wanted)
+        typed_ids = self._typed_ids(found)
+        values = {column: spelled(each) for column, each in found.values.items()}
+        labels = self._labels_of(Selection(found.ids, values))
         if self._definition.load:
             data = self._load(connection, typed_ids)
         else:
-            data = {
-                id: {named.name: values[named.column] for named in self._columns}
-                for id, values in found.items()
-            }
+            columns = {named.name: values[named.column] for named in self._columns}
+            data = _records(found.ids, columns)
+        plain = encoded_if_plain(list(data.values()))
         return {
-            id: Content(self._encoded(id, each), self._labels_of(found[id]))
-            for id, each in data.items()
+            id: Content(self._encoded(id, each, record), labels[id])
+            for (id, each), record in zip(data.items(), plain, strict=True)
         }
 
     def possible(self, connection: sa.Connection, ids: list[str]) -> list[str]:
@@ -99,21 +108,21 @@ class Rows:
         return ids
 
     def labels(self, connection: sa.Connection, ids: list[str]) -> dict[str, Labels]:
-        found = self._select(connection, ids, self._definition.labels)
-        return {id: self._labels_of(values) for id, values in found.items()}
+        return self._labels_of(self._select(connection, ids, self._definition.labels))
 
     def stored(self, connection: sa.Connection, ids: list[str]) -> set[str]:
         """Those of the ids that have a row, even one that is hidden."""
         if not ids:  # This is for speed: most batches delete nothing.
             return set()
-        return {id for id, _ in self._rows_of(connection, self._query([]), ids)}
+        query = self._once(self._through, [], [])
+        return set(self._find(connection, query, [], ids).ids)
 
     def list_ids(
         self, connection: sa.Connection, label: Mapping[str, str], limit: int | None = None
     ) -> list[str]:
         """The ids that have a label, or with none all ids."""
         if not label:
-            query = self._visible([], []).limit(limit)
+            query = self._once(self._visible, [], []).limit(limit)
             return self._ids(connection.scalars(query).all())
         [(name, text)] = label.items()
         if name not in self._labels:
@@ -122,7 +131,7 @@ class Rows:
                 f"{self._definition.type} has no label {name!r:.80}; its labels are: {known}"
             )
         column = self._labels[name]
-        query = self._visible([column.named.node], [column.named.column])
+        query = self._once(self._visible, [column.named.node], [column.named.column])
         if not column.is_converted and self._backend.foreign_characters(
             connection, column.named.column, text
         ):
@@ -139,16 +148,15 @@ class Rows:
         found: set[str] = set()
         for node, parent_side in self._joins.get(mark, ()):
             assert node.parent is not None
-            query = sa.select(self._packed_key).select_from(
-                self._joined([node.parent], is_outer=False)
-            )
-            for among in parent_side.among([key for key in keys if parent_side.is_value(key)]):
-                found.update(connection.scalars(query.where(among)))
+            query = self._once(self._through, [node.parent], [])
+            values = [key for key in keys if parent_side.is_value(key)]
+            for statement, parameters in parent_side.among(query, values):
+                found.update(connection.scalars(statement, parameters).all())
         return {key for key in found if key}
 
     def _select(
         self, connection: sa.Connection, ids: list[str], wanted: Sequence[NamedColumn]
-    ) -> dict[str, Values]:
+    ) -> Selection:
         """One query reads the to-one joins. Each to-many join has its own, lest rows multiply."""
         single: list[NamedColumn] = []
         many: dict[Node, list[Column]] = defaultdict(list)
@@ -158,41 +166,52 @@ class Rows:
             else:
                 single.append(named)
         columns = [named.column for named in single]
-        query = self._visible([named.node for named in single], columns)
-        found: dict[str, Values] = {}
-        for id, row in self._rows_of(connection, query, ids):
-            if id in found:
-                raise ConfigError(
-                    f"{self._definition.type}: the id {id!r:.80} has several rows, so the database "
-                    "lacks a unique key that the table's metadata gives to the id or to a join"
-                )
-            found[id] = dict(zip(columns, row, strict=True))
+        query = self._once(self._visible, [named.node for named in single], columns)
+        found = self._find(connection, query, columns, ids)
+        if len(set(found.ids)) < len(found.ids):
+            [(id, _)] = Counter(found.ids).most_common(1)
+            raise ConfigError(
+                f"{self._definition.type}: the id {id!r:.80} has several rows, so the database "
+                "lacks a unique key that the table's metadata gives to the id or to a join"
+            )
         for node, listed in many.items():
             self._add_lists(connection, found, node, listed)
         return found
 
     def _add_lists(
-        self, connection: sa.Connection, found: dict[str, Values], node: Node, columns: list[Column]
+        self, connection: sa.Connection, found: Selection, node: Node, columns: list[Column]
     ) -> None:
-        query = self._query(columns).select_from(self._joined([node], is_outer=False))
-        rows = defaultdict(list)
-        for id, row in self._rows_of(connection, query, list(found)):
-            rows[id].append(row)
-        for id, values in found.items():
-            for position, column in enumerate(columns):
-                values[column] = sorted_once([row[position] for row in rows[id]])
+        query = self._once(self._through, [node], columns)
+        owners, items = self._find(connection, query, columns, found.ids)
+        for column in columns:
+            lists: dict[str, list[Any]] = {id: [] for id in found.ids}
+            for id, item in zip(owners, items[column], strict=True):
+                lists[id].append(item)
+            found.values[column] = list(map(sorted_once, lists.values()))
 
-    def _rows_of(
-        self, connection: sa.Connection, query: Query, ids: list[str]
-    ) -> Iterator[tuple[str, Sequence[Any]]]:
-        """Each row of the query that belongs to one of the ids, without its key."""
-        keys = {str(self.key.key_of(id)): id for id in ids}
-        asked = {self._backend.pack(key): id for key, id in keys.items()}
-        for among in self.key.among(list(keys)):
-            for row in connection.execute(query.where(among)).all():
-                # A collation that ignores case also finds rows that were not asked for.
-                if id := asked.get(row[0]):
-                    yield id, row[1:]
+    def _find(
+        self, connection: sa.Connection, query: Query, columns: list[Column], ids: list[str]
+    ) -> Selection:
+        """The query's rows that belong to these ids. An id comes once for each of its rows."""
+        keys = self.key.keys_of(ids)
+        asked = dict(zip(map(self._backend.pack, keys), ids, strict=True))
+        rows: list[Any] = []
+        for statement, parameters in self.key.among(query, keys):
+            rows += connection.execute(statement, parameters).all()
+        # A collation that ignores case also finds rows that were not asked for.
+        rows = [row for row in rows if row[0] in asked]
+        if not rows:
+            return Selection([], dict.fromkeys(columns, ()))
+        packed_keys, *values = zip(*rows, strict=True)
+        found_ids = [asked[key] for key in packed_keys]
+        return Selection(found_ids, dict(zip(columns, values, strict=True)))
+
+    def _once(self, build: Callable[..., Query], nodes: list[Node], columns: list[Column]) -> Query:
+        """Build each query only once, for speed."""
+        key = (build.__name__, *map(id, nodes), *map(id, columns))
+        if key not in self._queries:
+            self._queries[key] = build(nodes, columns)
+        return self._queries[key]
 
     def _query(self, columns: list[Column]) -> Query:
         whole = map(self._backend.read_whole, columns)
@@ -201,12 +220,12 @@ class Rows:
 
     def _visible(self, nodes: list[Node], columns: list[Column]) -> Query:
         """A query for these columns of the resources that ``where`` lets through."""
-        key = tuple(map(id, [*nodes, *columns]))
-        if key not in self._queries:
-            tables = self._joined([*self._condition_nodes, *nodes], is_outer=True)
-            query = self._query(columns).select_from(tables)
-            self._queries[key] = query.where(*self._definition.conditions)
-        return self._queries[key]
+        tables = self._joined([*self._condition_nodes, *nodes], is_outer=True)
+        return self._query(columns).select_from(tables).where(*self._definition.conditions)
+
+    def _through(self, nodes: list[Node], columns: list[Column]) -> Query:
+        """A query for these columns of the resources that have rows at these nodes, even hidden."""
+        return self._query(columns).select_from(self._joined(nodes, is_outer=False))
 
     def _joined(self, nodes: list[Node], *, is_outer: bool) -> sa.FromClause:
         """The root's table, joined as far as these nodes."""
@@ -220,13 +239,22 @@ class Rows:
         ids = (self.key.id_of(self._backend.unpack(key)) for key in packed_keys if key)
         return [id for id in ids if id]
 
-    def _labels_of(self, values: Values) -> Labels:
-        labels = self._labels.items()
-        return {name: label.texts(values[label.named.column]) for name, label in labels}
+    def _labels_of(self, found: Selection) -> dict[str, Labels]:
+        columns = {
+            name: list(map(label.texts, found.values[label.named.column]))
+            for name, label in self._labels.items()
+        }
+        return _records(found.ids, columns)
 
-    def _typed_id(self, id: str, values: Values) -> Any:
-        """The id as the columns' types read it, which is how ``load`` gets it."""
-        parts = [values[column] for column in self._root.columns]
+    def _typed_ids(self, found: Selection) -> dict[str, Any]:
+        """Each id as the columns' types read it, which is how ``load`` gets it."""
+        columns = [found.values[column] for column in self._root.columns]
+        if len(columns) == 1 and list(map(str, columns[0])) == found.ids:  # This is for speed.
+            return dict(zip(found.ids, columns[0], strict=True))
+        rows = zip(found.ids, *columns, strict=True)
+        return {id: self._typed_id(id, parts) for id, *parts in rows}
+
+    def _typed_id(self, id: str, parts: list[Any]) -> Any:
         texts = list(map(str, parts))
         # A char(n) reads with its padding, and its id has none.
         if joined(texts) != id and joined([text.rstrip(" ") for text in texts]) != id:
@@ -252,7 +280,10 @@ class Rows:
             raise ValueError(f"load returned the id {min(strays)!r:.80}, which was not asked for")
         return {asked[text]: each for text, each in data.items()}
 
-    def _encoded(self, id: str, data: object) -> EncodedData:
+    def _encoded(self, id: str, data: object, plain: EncodedData | None) -> EncodedData:
+        """``plain`` is the data's JSON, if that is known already."""
+        if plain and self._converter is None:
+            return plain
         what = f"the data of {id!r:.80}"
         try:
             if self._converter is None:
@@ -260,13 +291,19 @@ class Rows:
             is_record = not self._definition.load or type(data) is dict
             if not is_record:
                 return EncodedData(*self._converter.encode_text(data, what))
-            record = encoded(data, what)
+            record = plain or encoded(data, what)
             instance = self._converter.load_text(record.text, what, record.unset)
             if record.unset and not self._definition.load:
                 return record  # It has bytes, which a pydantic model would write as UTF-8 text.
             return EncodedData(*self._converter.encode_text(instance, what))
         except ValueError as error:
             raise EncodeError(f"{what} cannot be sent: {error}") from error
+
+
+def _records(ids: list[str], columns: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
+    """For each id, a dict of its values in these columns."""
+    rows = zip(ids, *columns.values(), strict=True)
+    return {id: dict(zip(columns, row, strict=True)) for id, *row in rows}
 
 
 def _text_of_id(typed: object) -> str:

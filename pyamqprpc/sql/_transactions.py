@@ -16,7 +16,7 @@ from pyamqprpc._push.resource import Resource
 from . import _checks
 from ._backend import Fault, Position
 from ._database import Database
-from ._ledger import Ledger, SourceRow
+from ._ledger import Ledger, Reading, SourceRow
 from ._revisions import ALL, Counts, Fold
 from ._rows import Labels, Rows
 from ._source import Definition
@@ -47,7 +47,7 @@ class NotedBatch:
     error: Exception | None = None
     #: The keys that are no ids.
     unfit: list[str] = field(default_factory=list)
-    #: It is ``None`` if there were no notes.
+    #: It also covers the earlier batches that await theirs. It is ``None`` if there were no notes.
     fold: Fold | None = None
     #: Where the next batch begins. It is ``None`` at the end of the notes.
     resume: Position | None = None
@@ -79,12 +79,14 @@ class Transactions:
 
     def check_joins(self) -> None:
         with self._snapshot("checking") as connection:
+            self._backend.rewind(connection)
             nodes = self.definition.tree.nodes
             _checks.refuse(self.type, self._backend.join_faults(connection, nodes))
 
     def try_a_row(self) -> None:
         """Read one resource, so that a ``ConfigError`` which every row would meet comes at once."""
         with self._snapshot("checking") as connection:
+            self._backend.rewind(connection)
             ids = self._rows.list_ids(connection, {}, limit=1)
             trial = NotedBatch()
             with self._attempt(connection, trial):
@@ -99,8 +101,8 @@ class Transactions:
                 keys[id] = self._backend.pack(key)
 
         def read(connection: sa.Connection) -> list[Resource]:
-            with self._backend.by_index(connection):
-                counts = self.ledger.counts(connection, self._row(connection), keys.values())
+            counts = self._ours(self.ledger.read_keys, connection, keys.values()).counts
+            self._backend.rewind(connection)
             found = self._rows.read(connection, self._rows.possible(connection, list(keys)))
             return [Resource(id, counts.revision(keys[id]), *each) for id, each in found.items()]
 
@@ -108,28 +110,37 @@ class Transactions:
 
     def list_ids(self, /, **label: str) -> list[str]:
         def read(connection: sa.Connection) -> list[str]:
-            self._row(connection)
+            self._ours(self.ledger.read_keys, connection, [])
+            self._backend.rewind(connection)
             return self._rows.list_ids(connection, label)
 
         return self._answer(read)
 
     def read_batch(
-        self, after: Position | None = None, horizon: int = 0, limit: int | None = None
+        self,
+        after: Position | None = None,
+        horizon: int = 0,
+        limit: int | None = None,
+        unfolded: Fold | None = None,
     ) -> NotedBatch:
-        """Read the next notes, and in any case those that ask for a resync."""
+        """Read the next notes, and in any case those that ask for a resync.
+
+        ``unfolded`` is the fold of the last batch, if that has been sent and the fold put off.
+        """
         limit = BATCH if limit is None else limit
+        after = after or Position(horizon - 1, ALL)
         with self._snapshot("relaying") as connection:
-            with self._backend.by_index(connection):
-                row = self._row(connection)
-                noted = self._backend.next_notes(connection, self.type, horizon, after, limit)
-                counts = self.ledger.counts(connection, row, [position[-1] for position in noted])
-            batch = NotedBatch()
-            if counts.notes[ALL]:  # A trigger whose column has gone leaves such notes too.
-                self.check(connection)
+            counts, _, resume = self._ours(self.ledger.read_notes, connection, after, limit)
+            batch = NotedBatch(resume=resume)
+            if unfolded and counts.is_before(unfolded):
+                batch.fold = unfolded
+                counts = counts.since(unfolded)
             if any(counts.notes.values()):
-                self._fill(connection, batch, counts)
-        if noted and len(noted) == limit:
-            batch.resume = noted[-1]
+                self._backend.rewind(connection)
+                if counts.notes[ALL]:  # A trigger whose column has gone leaves such notes too.
+                    self.check(connection)
+                fold = self._fill(connection, batch, counts)
+                batch.fold = batch.fold.followed_by(fold) if batch.fold else fold
         return batch
 
     def fold(self, fold: Fold) -> bool:
@@ -146,16 +157,22 @@ class Transactions:
         """The source's row. The connection must have no snapshot from before this call."""
         last_fold = self._last_fold
         row = self.ledger.row(connection)
-        if row.folds < last_fold:
-            self.went_back = True
-            self._last_fold = 0
+        self._compare_folds(row.folds, last_fold)
         return row
 
-    def _row(self, connection: sa.Connection) -> SourceRow:
-        row = self.current_row(connection)
-        if row.definition != self.digest:
+    def _ours(self, read: Callable[..., Reading], *args: object) -> Reading:
+        """Make a snapshot's first query, and raise unless relays publish our definition."""
+        last_fold = self._last_fold
+        reading = read(*args)
+        self._compare_folds(reading.counts.folds, last_fold)
+        if reading.definition != self.digest:
             raise Superseded(f"{self.type}: relays with another definition of it have taken over")
-        return row
+        return reading
+
+    def _compare_folds(self, found: int, expected: int) -> None:
+        if found < expected:
+            self.went_back = True
+            self._last_fold = 0
 
     @contextlib.contextmanager
     def _snapshot(self, work: str) -> Iterator[sa.Connection]:
@@ -178,7 +195,8 @@ class Transactions:
                     raise
             time.sleep(LOCK_PAUSE)
 
-    def _fill(self, connection: sa.Connection, batch: NotedBatch, counts: Counts) -> None:
+    def _fill(self, connection: sa.Connection, batch: NotedBatch, counts: Counts) -> Fold:
+        """Put the noted resources into the batch, and give their fold."""
         packed_keys = {}  # of the noted resources, by id
         joined_keys = defaultdict(list)  # of the noted rows of joined tables, by mark
         for packed in counts.notes.keys() - {ALL}:
@@ -195,7 +213,7 @@ class Transactions:
         present = {resource.id for resource in batch.updated} | batch.unread.keys()
         batch.deleted = [id for id in packed_keys if id not in present]
         existing = present | self._rows.stored(connection, batch.deleted)
-        batch.fold = counts.fold(
+        return counts.fold(
             existing=[packed_keys[id] for id in existing],
             gone=[packed for id, packed in packed_keys.items() if id not in existing],
             reached=self._reached(connection, joined_keys),
@@ -236,18 +254,29 @@ class Transactions:
     @contextlib.contextmanager
     def _attempt(self, connection: sa.Connection, batch: NotedBatch) -> Iterator[None]:
         """Keep in the batch an error that a row may have caused, and keep the snapshot usable."""
-        savepoint = connection.begin_nested()
         try:
-            yield
+            with _savepoint(connection) if self.definition.load else contextlib.nullcontext():
+                yield
         except Exception as error:
             if connection.invalidated or self._backend.is_busy(error):
                 raise
             batch.error = error
+            self._backend.rewind(connection)
+
+
+@contextlib.contextmanager
+def _savepoint(connection: sa.Connection) -> Iterator[None]:
+    """Within a savepoint, a ``Session`` that ``load`` rolls back does not end the snapshot."""
+    savepoint = connection.begin_nested()
+    try:
+        yield
+    except Exception:
+        if not connection.invalidated:
             _end_savepoints_within(connection, savepoint)
             savepoint.rollback()
-        else:
-            _end_savepoints_within(connection, savepoint)
-            savepoint.commit()
+        raise
+    _end_savepoints_within(connection, savepoint)
+    savepoint.commit()
 
 
 def _end_savepoints_within(connection: sa.Connection, outer: sa.NestedTransaction) -> None:

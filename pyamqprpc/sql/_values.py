@@ -1,6 +1,7 @@
 """Between the values of columns and the JSON and labels that they travel as. No I/O."""
 
 import base64
+import contextlib
 import dataclasses
 import datetime
 import decimal
@@ -9,9 +10,10 @@ import functools
 import json
 import math
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
 import pydantic
 import sqlalchemy as sa
 from pydantic_core import to_jsonable_python
@@ -26,7 +28,7 @@ from pyamqprpc._push.resource import DATA_DEPTH
 from pyamqprpc._rpc.typed.convert import Converter
 
 from ._joins import Column, Condition, name_of
-from ._keys import Untyped, form_of, stored_text, stored_type
+from ._keys import Untyped, array_literal, form_of, stored_text, stored_type
 from ._source import NamedColumn
 
 Path = tuple[str | int, ...]  # The keys and indexes that lead to a value inside the data.
@@ -70,6 +72,7 @@ _KNOWN_TYPES = (
 _SECRETS = (pydantic.Secret, pydantic.SecretStr, pydantic.SecretBytes)
 _ALREADY_JSON = {str, int, bool, type(None)}
 _SPELLED_AS_TEXT = {uuid.UUID, datetime.datetime, datetime.date, decimal.Decimal}
+_SORTED_AS_THEY_ARE = ({str}, {int}, {uuid.UUID})
 
 
 def check_type(type: str, column: Column, dialect: sa.Dialect) -> None:
@@ -88,6 +91,35 @@ def encoded(value: Any, what: str) -> EncodedData:
     bytes_paths: list[Path] = []
     text = exact_json.dumps(_as_json(value, (), bytes_paths), what, DATA_DEPTH)
     return EncodedData(text, json.dumps({".bytes": bytes_paths}) if bytes_paths else "")
+
+
+def encoded_if_plain(values: Sequence[Any]) -> Sequence[EncodedData | None]:
+    """What ``encoded`` gives for each value if all are plain JSON, and otherwise ``None`` for each.
+
+    This is for speed: one check of a whole batch takes a fraction of the time.
+    """
+    with contextlib.suppress(Exception):  # `encoded` will say what is wrong.
+        # Encoding comes first because it stops at a cycle, which `is_plain` would follow.
+        texts = list(map(msgspec.json.encode, values))
+        if exact_json.is_plain(values, DATA_DEPTH):
+            return [EncodedData(text.decode(), "") for text in texts]
+    return [None] * len(values)
+
+
+def spelled(values: Sequence[Any]) -> Sequence[Any]:
+    """Turn a column of UUIDs, dates, decimals or enums, or of lists of them, into JSON.
+
+    This is for speed. Any other column stays as it is, and is left to ``encoded``.
+    """
+    kinds = set(map(type, values)) - {type(None)}
+    if kinds == {list}:
+        kinds = {type(item) for each in values for item in each or ()}
+    if kinds <= _SPELLED_AS_TEXT:
+        texts: list[Any] = to_jsonable_python(values)
+        return texts
+    if all(issubclass(kind, enum.Enum) for kind in kinds):
+        return list(map(as_json, values))
+    return values
 
 
 def as_json(value: Any) -> Any:
@@ -155,7 +187,10 @@ def sorted_once(values: list[Any]) -> list[Any]:
     Python sorts them, so the order is the same under any collation. Values that have no order, such
     as JSON objects, are sorted by their text.
     """
-    by_text = {repr(as_json(value)): value for value in values if value is not None}
+    values = [value for value in values if value is not None]
+    if set(map(type, values)) in _SORTED_AS_THEY_ARE:  # The usual case comes first, for speed.
+        return sorted(set(values))
+    by_text = {repr(as_json(value)): value for value in values}
     ordered = [by_text[text] for text in sorted(by_text)]
     try:
         return sorted(ordered, key=_underlying)
@@ -236,8 +271,7 @@ class LabelColumn:
             return sa.literal(int(stored), sa.BigInteger) == sa.any_(column)
         if self._is_array:
             # A GIN index serves this operator, and does not serve `= ANY`.
-            escaped = stored.replace("\\", "\\\\").replace('"', '\\"')
-            return sa.type_coerce(column, Untyped).bool_op("@>")(f'{{"{escaped}"}}')
+            return sa.type_coerce(column, Untyped).bool_op("@>")(array_literal([stored]))
         if self._form == "integer":
             return sa.type_coerce(column, sa.BigInteger) == int(stored)
         return sa.type_coerce(column, Untyped) == stored

@@ -113,6 +113,56 @@ def test_a_busy_id_is_sent_once_and_keeps_no_other_waiting(db, monkeypatch):
     assert sorted(each.id for each in second.updated) == ["1", "2", "3"]
 
 
+@on_each_driver
+def test_batches_that_share_a_fold_send_each_change_once(db):
+    store = db.install().store(groups)
+    db.commit(add_groups(4))
+    db.commit("DELETE FROM groups WHERE id = 3")
+    first = store.read_batch()
+    db.commit("UPDATE groups SET name = 'new' WHERE id = 1", "DELETE FROM groups WHERE id = 2")
+    db.commit(add(Group, id=3))
+    second = store.read_batch(unfolded=first.fold)
+    third = store.read_batch(unfolded=second.fold)
+    assert (sorted(each.id for each in second.updated), second.deleted) == (["1", "3"], ["2"])
+    assert (third.updated, third.deleted) == ([], [])
+
+    before = store.fetch(list("0123"))
+    assert store.fold(third.fold)
+    assert (db.count("notes"), db.count("revisions")) == (0, 3)
+    assert store.fetch(list("0123")) == before
+
+
+def test_a_fold_that_was_put_off_is_dropped_once_another_relay_has_folded(db):
+    one = db.install().store(groups)
+    other = db.store(groups)
+    db.commit(add(Group, id=1))
+    put_off = one.read_batch().fold
+    relayed(other)
+    db.commit("UPDATE groups SET name = 'next'")  # The id again has exactly one note.
+    batch = one.read_batch(unfolded=put_off)
+    assert [each.data["name"] for each in batch.updated] == ["next"]
+    assert one.fold(batch.fold)
+
+
+@on_postgresql
+def test_a_row_that_fails_its_query_is_singled_out_in_the_same_snapshot(db):
+    class Inverse(sa.TypeDecorator):
+        impl = sa.Integer
+        cache_ok = True
+
+        def column_expression(self, column):
+            return sa.literal_column("60") // sa.cast(column, sa.Integer)
+
+    columns = sa.Column("id", sa.Integer, primary_key=True), sa.Column("part", Inverse)
+    shares = sa.Table("shares", sa.MetaData(), *columns)
+    source = sql.Source("shares", shares.c.id, columns=[shares.c.part])
+    store = db.install(source).store(source)
+    db.commit("INSERT INTO shares SELECT n, n FROM generate_series(0, 3) AS n")
+    batch = store.read_batch()
+    assert sorted(each.data["part"] for each in batch.updated) == [20, 30, 60]
+    assert (list(batch.unread), batch.deleted) == (["0"], [])
+
+
 def test_sources_of_the_same_table_keep_their_own_notes(db):
     names = sql.Source("names", Group.id, columns=[Group.name])
     db.install(groups, names).commit(add(Group, id=1, name="web"))

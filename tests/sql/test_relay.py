@@ -1,6 +1,7 @@
 """From a commit to a watch, through a real broker, and through the faults of each part."""
 
 import contextvars
+import math
 import re
 import threading
 import time
@@ -70,6 +71,21 @@ def test_a_backlog_of_many_batches_is_relayed_by_two_relays(db, fleet, amqp_conn
     wait_until(lambda: db.count("notes") == 0)
     assert {each.revision for each in watch.snapshot().values()} == {3 + db.start_shift}
     assert fleet.resyncs() == 0
+
+
+@on_postgresql
+def test_changes_go_out_while_their_fold_is_put_off(db, fleet, monkeypatch):
+    fleet.relay()
+    watch = fleet.watch("groups", 1)
+    monkeypatch.setattr(_forwarder, "FOLD_EVERY", math.inf)
+    db.commit(add(Group, id=1))
+    for port in (1, 2, 3):
+        db.commit(add(Rule, port=port, group_id=1))
+        wait_until(lambda port=port: data_of(watch) == {"1": group(*range(1, port + 1))})
+    assert db.count("notes") == 4
+    monkeypatch.undo()
+    wait_until(lambda: db.count("notes") == 0)
+    assert metric(fleet.registry, "publishes_total", kind="event") <= 4
 
 
 @on_sqlite

@@ -57,10 +57,19 @@ class Model:
         self.notes[ALL] += 1
 
     def read(self, relay, keys):
-        noted = [key for key in keys if self.notes[key]]
+        """A batch shares the fold of those that the relay has in hand, unless that one is void."""
+        counts = self.counts([key for key in keys if self.notes[key]])
+        unfolded, sent = self.in_hand.get(relay, (None, {}))
+        is_shared = unfolded and counts.is_before(unfolded)
+        if is_shared:
+            counts = counts.since(unfolded)
+        noted = counts.notes.keys() - {ALL}
         found = self.fetch(noted)
-        fold = self.counts(noted).fold(found, set(noted) - set(found))
-        self.in_hand[relay] = fold, found
+        fold = counts.fold(found, noted - found.keys())
+        if is_shared:
+            self.in_hand[relay] = unfolded.followed_by(fold), sent | found
+        else:
+            self.in_hand[relay] = fold, found
 
     def fold(self, relay):
         fold, found = self.in_hand.pop(relay, (None, None))

@@ -6,7 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from pyamqprpc.sql._backend import Backend, Fault, Position, Step, Waiting, parsed, query, run
+from pyamqprpc.sql._backend import Backend, Fault, Step, Waiting, parsed, query, run
 from pyamqprpc.sql._joins import Column
 from pyamqprpc.sql._taps import Tap
 
@@ -25,13 +25,10 @@ SNAPSHOT_IDLE_LIMIT = 60.0
 FOLD_IDLE_LIMIT = 10.0
 
 # The notes go from none to millions faster than their statistics follow.
-_BY_INDEX = {
-    "enable_seqscan": "off",
-    "enable_bitmapscan": "off",
-    "jit": "off",  # A scan that has no index to use now looks costly enough to be compiled.
-}
-_USE_INDEXES = "; ".join(f"SET LOCAL {name} = {value}" for name, value in _BY_INDEX.items())
-_PLAN_AS_USUAL = "; ".join(f"SET LOCAL {name} = DEFAULT" for name in _BY_INDEX)
+# Without `jit`, since a scan that has no index to use then looks costly enough to be compiled.
+_USE_INDEXES = (
+    "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off"
+)
 
 
 class PostgreSQL(Backend):
@@ -46,6 +43,10 @@ class PostgreSQL(Backend):
     relay_may_install = True
     recycle_after = 300  # A firewall may silently drop a connection that is idle for longer.
     json_rows = "json_each_text(:object)"
+    next_notes = (
+        "SELECT xid AS place, id FROM pyamqprpc.notes WHERE type = :type AND xid IS NOT NULL "
+        "AND (xid, id) > (CAST(:place AS bigint), :key) ORDER BY xid, id LIMIT :limit"
+    )
     oldest_age = "extract(epoch FROM clock_timestamp() - min(noted_at))"
     clock_microseconds = "CAST(extract(epoch FROM clock_timestamp()) * 1000000 AS bigint)"
 
@@ -61,8 +62,14 @@ class PostgreSQL(Backend):
             "SET LOCAL row_security = off",  # A policy then fails a query, and hides no row.
             _limits(SNAPSHOT_IDLE_LIMIT),
             f"LOCK TABLE {tables} IN ACCESS SHARE MODE",
+            "SAVEPOINT pyamqprpc_snapshot",
+            _USE_INDEXES,
         ]
         run(connection, "; ".join(statements))
+
+    def rewind(self, connection: sa.Connection) -> None:
+        # This keeps the snapshot, the locks and the savepoint itself.
+        run(connection, "ROLLBACK TO pyamqprpc_snapshot")
 
     def begin_write(self, connection: sa.Connection, *, patient: bool) -> None:
         mode = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED"
@@ -81,12 +88,6 @@ class PostgreSQL(Backend):
         finally:
             if not driver_connection.closed:
                 driver_connection.autocommit = False
-
-    @contextlib.contextmanager
-    def by_index(self, connection: sa.Connection) -> Iterator[None]:
-        run(connection, _USE_INDEXES)
-        yield
-        run(connection, _PLAN_AS_USUAL)
 
     def is_busy(self, error: BaseException) -> bool:
         return _sqlstate(error) == LOCK_NOT_AVAILABLE
@@ -176,17 +177,6 @@ class PostgreSQL(Backend):
             f"(SELECT xid FROM pyamqprpc.notes WHERE type = {self.literal(type)} "
             f"AND xid >= {horizon:d} ORDER BY xid LIMIT 1)"
         )
-
-    def next_notes(
-        self, connection: sa.Connection, type: str, horizon: int, after: Position | None, limit: int
-    ) -> list[Position]:
-        xid, id = after or (horizon - 1, "")
-        text = """
-            SELECT xid, id FROM pyamqprpc.notes
-            WHERE type = :type AND xid IS NOT NULL AND (xid, id) > (CAST(:xid AS bigint), :id)
-            ORDER BY xid, id LIMIT :limit"""
-        values = {"type": type, "xid": xid, "id": id, "limit": limit}
-        return [tuple(row) for row in connection.execute(parsed(text), values).all()]
 
     def delete_notes(self, connection: sa.Connection, type: str, counts: Mapping[str, int]) -> None:
         text = """
