@@ -10,7 +10,7 @@ from pyamqprpc._base import exact_json
 from pyamqprpc._errors import EncodeError
 
 from .labels import flatten
-from .resource import DATA_DEPTH, Resource, Value, undecoded
+from .resource import DATA_DEPTH, Resource, Value, may_be_too_deep, undecoded
 
 
 class EncodedData(NamedTuple):
@@ -54,9 +54,9 @@ class Codec:
         labels = flatten(resource.labels) if resource.labels else ()
         if plain_text:
             return Value(resource.revision, plain_text, labels)
-        what = f"the data of {resource.id!r:.80}"
         if isinstance(resource.data, EncodedData):
             return Value(resource.revision, resource.data.text, labels, resource.data.unset)
+        what = f"the data of {resource.id!r:.80}"
         if self.converter is None:
             text = exact_json.dumps(resource.data, what, DATA_DEPTH)
             return Value(resource.revision, text, labels)
@@ -80,6 +80,5 @@ class Codec:
 
 def check_depth(text: str, what: str) -> None:
     """Raise ``EncodeError`` if JSON text is nested too deeply to be a resource's data."""
-    # Counting brackets is quick, and clears nearly every text.
-    if text.count("[") + text.count("{") > DATA_DEPTH:
+    if may_be_too_deep(text):
         exact_json.dumps(exact_json.loads(text), what, DATA_DEPTH)

@@ -63,9 +63,12 @@ def by_name(given: object) -> dict[str, tuple[str, ...]]:
     # `dict` is named for speed, since a check against `Mapping` is slow.
     if not isinstance(given, (dict, Mapping)):
         raise EncodeError(f"labels must be a dict from names to values, not {given!r:.80}")
-    labels = {}
+    labels: dict[str, tuple[str, ...]] = {}
     for name, values in given.items():
-        if isinstance(values, (list, tuple, set, frozenset)):
+        # For speed, a plain name with one plain text is taken with no further call.
+        if type(values) is str and type(name) is str and name and "=" not in name:
+            labels[name] = (values,)
+        elif isinstance(values, (list, tuple, set, frozenset)):
             texts = [_text(name, value) for value in values if value is not None]
             if isinstance(values, (set, frozenset)):
                 texts.sort()
@@ -77,7 +80,11 @@ def by_name(given: object) -> dict[str, tuple[str, ...]]:
 
 
 def flatten(labels: Mapping[str, Iterable[str]]) -> Labels:
-    return tuple([f"{name}={value}" for name, values in labels.items() for value in values])
+    flat = []
+    for name, values in labels.items():
+        for value in values:
+            flat.append(f"{name}={value}")
+    return tuple(flat)
 
 
 def unflatten(labels: Labels) -> dict[str, tuple[str, ...]]:
@@ -91,12 +98,12 @@ def unflatten(labels: Labels) -> dict[str, tuple[str, ...]]:
 def _name(name: object) -> str:
     if not isinstance(name, str) or not name or "=" in name:
         raise EncodeError(f"a label's name must be text without '=', not {name!r:.80}")
-    return str.__str__(name)
+    return name if type(name) is str else str.__str__(name)
 
 
 def _text(name: object, value: object) -> str:
     if isinstance(value, str):
-        return str.__str__(value)
+        return value if type(value) is str else str.__str__(value)
     if isinstance(value, bool):
         return "true" if value else "false"
     if isinstance(value, int):

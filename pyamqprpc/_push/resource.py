@@ -29,8 +29,12 @@ DATA_DEPTH = exact_json.MAX_DEPTH - 10
 
 # This sets a field of a frozen dataclass.
 _set_field = object.__setattr__
-# The first result for each field that threads are now setting. A lock could be held at a fork.
-_being_set: dict[tuple[int, str], object] = {}
+
+
+def may_be_too_deep(text: str) -> bool:
+    """A quick test that clears nearly all JSON text of being nested beyond ``DATA_DEPTH``."""
+    # Each level takes two brackets, so short text needs no count.
+    return len(text) > 2 * DATA_DEPTH and text.count("[") + text.count("{") > DATA_DEPTH
 
 
 def as_id(value: object) -> str:
@@ -76,7 +80,7 @@ class Resource(Generic[Data]):
     """
 
     # With slots, an encoder such as orjson reads the attributes, and cannot miss undecoded ones.
-    __slots__ = ("__weakref__", "_decode", "_value", "data", "id", "labels", "revision")
+    __slots__ = ("__weakref__", "_undecoded", "data", "id", "labels", "revision")
 
     id: str
     revision: int
@@ -89,10 +93,10 @@ class Resource(Generic[Data]):
         id = as_id(id)
         if not isinstance(revision, int) or isinstance(revision, bool):
             raise EncodeError(f"the revision of {id!r:.80} must be an int, not {revision!r:.80}")
-        _set_field(self, "id", id)
-        _set_field(self, "revision", int(revision))
-        _set_field(self, "data", data)
-        _set_field(self, "labels", {} if labels is None else by_name(labels))
+        _set_id(self, id)
+        _set_revision(self, int(revision))
+        _set_data(self, data)
+        _set_labels(self, {} if labels is None else by_name(labels))
 
     def __hash__(self) -> int:
         return hash((self.id, self.revision, self.data))
@@ -115,25 +119,22 @@ class Resource(Generic[Data]):
 
         def __getattr__(self, name: str) -> Any:
             """Fill in the ``data`` or the ``labels`` of an ``undecoded`` resource."""
-            if name == "data":
-                return _set_once(self, name, self._decode(self.id, self._value))
-            if name == "labels":
-                return _set_once(self, name, unflatten(self._value.labels))
-            raise AttributeError(f"'Resource' object has no attribute {name!r}")
+            if name not in ("data", "labels"):
+                raise AttributeError(f"'Resource' object has no attribute {name!r}")
+            value, decode, decoded = self._undecoded
+            field = decode(self.id, value) if name == "data" else unflatten(value.labels)
+            # Threads that have decoded a field together all get the first result.
+            field = decoded.setdefault(name, field)
+            _set_field(self, name, field)
+            return field
 
 
-def _set_once(resource: Resource, name: str, decoded: object) -> object:
-    """Set a field and return it. Threads that have decoded it together all get one object."""
-    key = (id(resource), name)
-    first = _being_set.setdefault(key, decoded)
-    try:
-        # Another thread may have set the field, and taken its entry out again.
-        return object.__getattribute__(resource, name)
-    except AttributeError:
-        _set_field(resource, name, first)
-        return first
-    finally:
-        _being_set.pop(key, None)
+# For speed these set the slots directly, in half the time of `_set_field`.
+_set_id = vars(Resource)["id"].__set__
+_set_revision = vars(Resource)["revision"].__set__
+_set_data = vars(Resource)["data"].__set__
+_set_labels = vars(Resource)["labels"].__set__
+_set_undecoded = vars(Resource)["_undecoded"].__set__
 
 
 def _fields_of(resource: Resource) -> dict[str, Any]:
@@ -187,10 +188,9 @@ def undecoded(id: str, value: Value, decode: Callable[[str, Value], Any]) -> Res
     This is for speed, since many readers look at only a few of the resources that they are given.
     """
     resource: Resource = object.__new__(Resource)
-    _set_field(resource, "id", id)
-    _set_field(resource, "revision", value.revision)
-    _set_field(resource, "_value", value)
-    _set_field(resource, "_decode", decode)
+    _set_id(resource, id)
+    _set_revision(resource, value.revision)
+    _set_undecoded(resource, (value, decode, {}))
     return resource
 
 
