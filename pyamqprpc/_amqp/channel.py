@@ -1,11 +1,13 @@
 """One AMQP channel, on which nothing waits: requests are pipelined."""
 
+import io
 import itertools
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import msgspec
 from pika import spec
 
 from pyamqprpc._base import logs
@@ -24,21 +26,29 @@ LINGER = 30.0
 #: How much of its body a ``PartialDelivery`` has.
 HEAD_BYTES = 4096
 
+# The ids of the methods that a message follows, and of those that answer a publish.
+_WITH_CONTENT = (frames.DELIVER, frames.RETURN)
+_CONFIRMS = (frames.ACK, frames.NACK)
+
 
 class Output:
     """What the channels of one connection have to write at the end of this turn."""
 
-    def __init__(self, frame_max: int) -> None:
+    def __init__(self, frame_max: int, joins_keys: bool) -> None:
+        # Whether one message takes all of its routing keys. If not, each key gets a copy.
+        self.joins_keys = joins_keys
         # The most of a body that fits one frame.
         self.body_frame_bytes = frame_max - frames.OVERHEAD
         # The encoded frames, in pieces that are joined at the write.
         self.frames: list[bytes] = []
+        # Whether those hold a body of several frames.
+        self.has_large_body = False
         # The channels with acks that are not yet among the frames.
         self.acking: set[Channel] = set()
 
 
-class Delivery(NamedTuple):
-    """A message that a consumer has received."""
+class Delivery(msgspec.Struct, frozen=True):
+    """A message that a consumer has received. It is a struct for speed."""
 
     channel: "Channel"
     tag: int
@@ -124,8 +134,10 @@ class Channel:
         # attributes hold the payloads so far, and the number of body bytes that are yet to come.
         self._method = b""
         self._properties = b""
-        self._pieces: list[bytes] = []
         self._missing = 0
+        # A body of several frames grows in place here. Joining its pieces would keep two copies
+        # alive, and the allocator would then give up and fault in that memory for each message.
+        self._large_body: io.BytesIO | None = None
 
         # This promise is resolved once the broker has opened the channel.
         self.opened = self._request(spec.Channel.Open())
@@ -199,6 +211,8 @@ class Channel:
         if message.deadline is not None:
             expiration_ms = max(0, math.ceil((message.deadline - now) * 1000))
         output = self._output
+        if len(message.body) > output.body_frame_bytes:
+            output.has_large_body = True
         output.frames += frames.publish(
             self.number,
             exchange,
@@ -208,6 +222,23 @@ class Channel:
             message.body,
             output.body_frame_bytes,
         )
+
+    def publish_to_all_keys(self, exchange: bytes, message: Message, now: float) -> int:
+        """Queue the frames of a message with ``more_keys``. Returns how many copies that took."""
+        output = self._output
+        more_keys = message.more_keys
+        properties = frames.PLAIN_PROPERTIES
+        if output.joins_keys:
+            properties = frames.properties_with_keys(more_keys)
+        piece_bytes = output.body_frame_bytes
+        original = frames.publish(
+            self.number, exchange, message.key, False, properties, message.body, piece_bytes
+        )
+        output.frames += original
+        if output.joins_keys:
+            return 1
+        output.frames += frames.copies(self.number, exchange, more_keys, original)
+        return 1 + len(more_keys)
 
     # Consuming
 
@@ -266,6 +297,13 @@ class Channel:
             del self._unacked[tag]
             self._acks.append(tag)
             self._output.acking.add(self)
+
+    def ack_all(self) -> None:
+        """Like ``ack``, for every delivery so far."""
+        if self._unacked:
+            # The ack of the last delivery will be cumulative, since none is left before it.
+            self.ack(next(reversed(self._unacked)))
+            self._unacked.clear()
 
     def requeue(self, tag: int) -> None:
         if tag in self._unacked:
@@ -335,14 +373,12 @@ class Channel:
         consumer = self._consumers.get(consumer_tag)
         if consumer is None or consumer.on_cut is None:
             return
-        in_whole_frames = sum(map(len, self._pieces))
+        in_whole_frames = self._large_body.getvalue() if self._large_body else b""
         last_piece = unfinished[: self._missing]
-        # A frame holds at least 4 KB less its overhead, so two frames cover the head.
-        first_pieces = [*self._pieces, last_piece][:2]
         partial = PartialDelivery(
-            size=in_whole_frames + self._missing,
-            received=in_whole_frames + len(last_piece),
-            head=b"".join(first_pieces)[:HEAD_BYTES],
+            size=len(in_whole_frames) + self._missing,
+            received=len(in_whole_frames) + len(last_piece),
+            head=(in_whole_frames[:HEAD_BYTES] + last_piece)[:HEAD_BYTES],
             redelivered=redelivered,
             exchange=exchange,
             key=key,
@@ -371,35 +407,42 @@ class Channel:
 
     def receive(self, kind: int, payload: bytes) -> None:
         """Take one frame."""
-        if kind == frames.BODY:
-            self._pieces.append(payload)
-            self._missing -= len(payload)
-        elif kind == frames.HEADER:
+        if kind == frames.METHOD:
+            # The methods that come with every message are read here, since pika is slower at it.
+            method_id = payload[:4]
+            if method_id in _WITH_CONTENT:
+                self._method = payload
+            elif method_id not in _CONFIRMS:
+                self._receive_control(frames.read_method(payload))
+            elif not self.error:
+                # The method id is followed by the tag, and then by the flags.
+                (tag,) = frames.LONG.unpack_from(payload, 4)
+                self._receive_confirm(tag, payload[12] & 1 == 1, method_id == frames.ACK)
+            return
+        if kind == frames.HEADER:
             # For speed, 4 and 12 stand for `frames.BODY_SIZE_AT` and `frames.PROPERTIES_AT`.
             (self._missing,) = frames.LONG.unpack_from(payload, 4)
             self._properties = payload[12:]
+            body = b""
         else:
-            self._receive_method(payload)
-            return
-        if not self._missing:
-            body = b"".join(self._pieces)
-            self._pieces.clear()
-            if not self.error:
-                self._receive_message(self._method, body)
+            self._missing -= len(payload)
+            body = self._gather(payload) if self._missing or self._large_body else payload
+        if not (self._missing or self.error):
+            self._receive_message(self._method, body)
 
-    def _receive_method(self, payload: bytes) -> None:
-        """The methods that come with every message are read here, since pika is slower at it."""
-        method_id = payload[:4]
-        if method_id in (frames.DELIVER, frames.RETURN):
-            self._method = payload
-        elif method_id in (frames.ACK, frames.NACK):
-            if not self.error:
-                # The method id is followed by the tag, and then by the flags.
-                (tag,) = frames.LONG.unpack_from(payload, 4)
-                multiple = bool(payload[12] & 1)
-                self.on_confirm(tag, multiple, method_id == frames.ACK)
-        else:
-            self._receive_control(frames.read_method(payload))
+    def _gather(self, piece: bytes) -> bytes:
+        """Take a piece of a body that has several. Returns the whole body after the last."""
+        if self._large_body is None:
+            self._large_body = io.BytesIO()
+        self._large_body.write(piece)
+        if self._missing:
+            return b""
+        body = self._large_body.getvalue()
+        self._large_body = None
+        return body
+
+    def _receive_confirm(self, tag: int, multiple: bool, ack: bool) -> None:
+        self.on_confirm(tag, multiple, ack)
 
     def _receive_control(self, method: Any) -> None:
         if method.NAME == "Channel.Close":

@@ -6,6 +6,8 @@ from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Protocol
 
+import msgspec
+
 from pyamqprpc._base import logs
 from pyamqprpc._base.clock import monotonic
 
@@ -39,6 +41,18 @@ class Scheduler(Protocol):
     def spawn(self, coroutine: Coroutine[Any, None, None]) -> Task: ...
 
     def schedule_write(self, publisher: "ConfirmedPublisher") -> None: ...
+
+
+class _InFlight(msgspec.Struct, eq=False):
+    """A message that has been written, and is not settled. It is a struct for speed."""
+
+    message: Message
+    # Its body as it was written.
+    body: bytes
+    # How many confirms it awaits. A message with more keys may have gone as several copies.
+    awaited: int
+    # What the message will be told, unless the broker says worse before the last confirm.
+    outcome: PublishOutcome = PublishOutcome.CONFIRMED
 
 
 class ConfirmedPublisher:
@@ -82,12 +96,10 @@ class ConfirmedPublisher:
 
         # The open channel. The attributes below describe it.
         self._channel: Channel | None = None
-        # The written messages by delivery tag, each with its body as it was written.
-        self._unconfirmed: OrderedDict[int, tuple[Message, bytes]] = OrderedDict()
-        # The size of those bodies together.
+        # The written messages by delivery tag. Each copy of a message has a tag.
+        self._unconfirmed: OrderedDict[int, _InFlight] = OrderedDict()
+        # The size of their bodies together.
         self._unconfirmed_bytes = 0
-        # The tags of the messages that the broker has returned, and has yet to confirm.
-        self._returned: set[int] = set()
         # The tag of the last message that was written. The broker counts them from 1, as we do.
         self._last_tag = 0
         # Whether the broker has confirmed a message, and so lets us write to the exchange.
@@ -175,18 +187,24 @@ class ConfirmedPublisher:
                 continue
             if guard and has_new_key:
                 guard.written(message.key)
-            channel.publish(self._exchange, message, now)
-            body = message.body
+            in_flight = _InFlight(message, message.body, 1)
+            if message.more_keys:
+                in_flight.awaited = channel.publish_to_all_keys(self._exchange, message, now)
+                for _ in range(1, in_flight.awaited):
+                    self._last_tag += 1
+                    unconfirmed[self._last_tag] = in_flight
+            else:
+                channel.publish(self._exchange, message, now)
             self._last_tag += 1
-            unconfirmed[self._last_tag] = (message, body)
-            self._unconfirmed_bytes += len(body)
+            unconfirmed[self._last_tag] = in_flight
+            self._unconfirmed_bytes += len(in_flight.body) * in_flight.awaited
 
     def _holds_new_key(self, now: float) -> bool:
         """Whether the guard has a message with a new routing key wait for earlier confirms."""
         assert self._guard
         oldest = None
         if self._unconfirmed:
-            oldest, _ = next(iter(self._unconfirmed.values()))
+            oldest = next(iter(self._unconfirmed.values())).message
         write_at = self._guard.write_at(oldest, now)
         if write_at <= now:
             return False
@@ -278,9 +296,10 @@ class ConfirmedPublisher:
 
     def _on_return(self, key: bytes, body: bytes) -> None:
         """A return has no tag, but comes before its ack, and in the order of publishing."""
-        for tag, (message, written) in self._unconfirmed.items():
-            if written == body and message.key == key and tag not in self._returned:
-                self._returned.add(tag)
+        for each in self._unconfirmed.values():
+            is_match = each.body == body and each.message.key == key
+            if is_match and each.outcome is not PublishOutcome.RETURNED:
+                each.outcome = PublishOutcome.RETURNED
                 return
 
     def _on_confirm(self, last_tag: int, multiple: bool, ack: bool) -> None:
@@ -290,18 +309,16 @@ class ConfirmedPublisher:
         if multiple:
             # Take the tags up to `last_tag`. The method stands in place of a lambda for speed.
             tags = list(itertools.takewhile(last_tag.__ge__, unconfirmed))
-        outcome = PublishOutcome.CONFIRMED if ack else PublishOutcome.NACKED
         for tag in tags:
-            entry = unconfirmed.pop(tag, None)
-            if entry is None:
+            in_flight = unconfirmed.pop(tag, None)
+            if in_flight is None:
                 continue
-            message, body = entry
-            self._unconfirmed_bytes -= len(body)
-            if tag in self._returned:
-                self._returned.remove(tag)
-                message.settled(PublishOutcome.RETURNED, "")
-            else:
-                message.settled(outcome, "")
+            self._unconfirmed_bytes -= len(in_flight.body)
+            if not ack and in_flight.outcome is PublishOutcome.CONFIRMED:
+                in_flight.outcome = PublishOutcome.NACKED
+            in_flight.awaited -= 1
+            if not in_flight.awaited:
+                in_flight.message.settled(in_flight.outcome, "")
         if not ack:
             # Change the channel. On RabbitMQ 3.10, one that has missed a quorum queue's change of
             # leader can refuse all that is sent to that queue, while the old leader is down.
@@ -309,8 +326,8 @@ class ConfirmedPublisher:
 
     def _on_close(self, error: Refused) -> None:
         written = [
-            refusals.Written(message, len(body), tag in self._returned)
-            for tag, (message, body) in self._unconfirmed.items()
+            refusals.Written(each.message, len(each.body), each.outcome is PublishOutcome.RETURNED)
+            for each in dict.fromkeys(self._unconfirmed.values())
         ]
         self._forget_channel()
         outcomes = refusals.outcomes(written, error, confirmed_any=self._confirmed_any)
@@ -331,7 +348,6 @@ class ConfirmedPublisher:
         self._channel = None
         self._unconfirmed.clear()
         self._unconfirmed_bytes = 0
-        self._returned.clear()
         self._drain_until = min(self._drain_until, monotonic())
         if self._watchdog:
             self._watchdog.cancel()

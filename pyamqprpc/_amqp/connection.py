@@ -33,6 +33,8 @@ _log = logs.AMQP
 SPARE_CHANNELS = 2
 #: How often a task that waits for a channel looks again.
 CHANNEL_POLL = 0.005
+#: A large body is written in runs of about this size.
+WRITE_BYTES = 2**18
 
 
 class Borrower(Protocol):
@@ -73,7 +75,9 @@ class Connection:
         # The running tasks. They are cancelled when the connection ends.
         self.tasks: set[Task] = set()
         # The frames to write at the end of this turn.
-        self.output = Output(transport.frame_max)
+        self.output = Output(
+            transport.frame_max, rabbitmq.routes_more_keys_quickly(transport.product)
+        )
         # The broker's reason for not reading from us, under a memory or disk alarm, or empty.
         self.blocked = ""
         # The time at which the broker last sent more than a heartbeat.
@@ -267,14 +271,32 @@ class Connection:
         self.transport.receive_control(frame)
 
     def flush(self) -> None:
-        """Write all that this turn has produced, in one piece. It never waits."""
+        """Write all that this turn has produced. It never waits."""
         output = self.output
         while output.acking:
             output.acking.pop().write_acks()
-        if output.frames:
+        if output.has_large_body:
+            self._write_in_runs()
+        elif output.frames:
             data = b"".join(output.frames)
             output.frames.clear()
             self.transport.write(data)
+
+    def _write_in_runs(self) -> None:
+        """For speed, this makes no copy of a whole large body, which would need fresh memory."""
+        pieces = self.output.frames.copy()
+        self.output.frames.clear()
+        self.output.has_large_body = False
+        run: list[bytes] = []
+        size = 0
+        for piece in pieces:
+            if size >= WRITE_BYTES:
+                self.transport.write(b"".join(run))
+                run = []
+                size = 0
+            run.append(piece)
+            size += len(piece)
+        self.transport.write(b"".join(run))
 
     def close(self) -> None:
         self.flush()

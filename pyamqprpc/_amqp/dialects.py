@@ -19,13 +19,6 @@ def is_supported(product: str) -> bool:
     return rabbitmq.is_supported(product) or qpid.is_supported(product)
 
 
-def keys_per_message(product: str) -> int:
-    """How many routing keys to give one message. Further keys need further copies of it."""
-    if rabbitmq.routes_more_keys_quickly(product):
-        return rabbitmq.MAX_KEYS
-    return 1
-
-
 # pika does not say which broker has refused a login, so these functions know the words of each.
 
 

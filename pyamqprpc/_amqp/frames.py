@@ -2,10 +2,12 @@
 
 import functools
 import struct
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from pika import spec
 
+from . import rabbitmq
 from .message import Headers
 
 # The kinds of frame.
@@ -48,6 +50,14 @@ _END_AND_START = struct.Struct(">BBHI")
 # A whole frame with an ack: the start, the method id, the tag, the flags, and the end.
 _ACK = struct.Struct(">BHI4sQBB")
 _ACK_PAYLOAD_BYTES = _ACK.size - OVERHEAD
+# The start of a table that has only `MORE_KEYS`: the table's size, the length and the text of that
+# name, the mark of an array, and the array's size.
+_MORE_KEYS = rabbitmq.MORE_KEYS.encode()
+_KEYS_TABLE = struct.Struct(f">IB{len(_MORE_KEYS)}scI")
+
+# The payload of a publish: the method id, two unused bytes, two strings with their lengths, and
+# the flags.
+_PUBLISH_PAYLOAD = PUBLISH + b"\0\0%c%b%c%b%c"
 
 
 class Properties(NamedTuple):
@@ -126,8 +136,7 @@ def publish(
     piece_bytes: int,
 ) -> list[bytes]:
     """The frames of one message, whose body is cut into pieces of ``piece_bytes`` bytes."""
-    # The method id is followed by two unused bytes, two strings with their lengths, and the flags.
-    payload = b"%b\0\0%c%b%c%b%c" % (PUBLISH, len(exchange), exchange, len(key), key, mandatory)
+    payload = _PUBLISH_PAYLOAD % (len(exchange), exchange, len(key), key, mandatory)
     header_size = PROPERTIES_AT + len(properties)
     parts = [
         START.pack(METHOD, channel, len(payload)),
@@ -135,13 +144,30 @@ def publish(
         _END_AND_HEADER.pack(_END, HEADER, channel, header_size, _BASIC, 0, len(body)),
         properties,
     ]
+    if 0 < len(body) <= piece_bytes:
+        # The usual case needs no loop, for speed.
+        parts += (_END_AND_START.pack(_END, BODY, channel, len(body)), body, _END_BYTE)
+        return parts
     # A large body is cut through a view, since that copies nothing.
-    whole: Any = memoryview(body) if len(body) > piece_bytes else body
+    whole: Any = memoryview(body)
     for start in range(0, len(body), piece_bytes):
         piece = whole[start : start + piece_bytes]
         parts.append(_END_AND_START.pack(_END, BODY, channel, len(piece)))
         parts.append(piece)
     parts.append(_END_BYTE)
+    return parts
+
+
+def copies(
+    channel: int, exchange: bytes, keys: Iterable[bytes], original: list[bytes]
+) -> list[bytes]:
+    """The frames that send again, to each of these keys, what ``publish`` has returned."""
+    # Only the start and the payload of the first frame differ between the copies.
+    rest = b"".join(original[2:])
+    parts: list[bytes] = []
+    for key in keys:
+        payload = _PUBLISH_PAYLOAD % (len(exchange), exchange, len(key), key, False)
+        parts += (START.pack(METHOD, channel, len(payload)), payload, rest)
     return parts
 
 
@@ -164,15 +190,33 @@ def without_expiration(encoded: bytes) -> bytes:
 @functools.lru_cache(maxsize=256)
 def properties(persistent: bool, expiration_ms: int | None, headers: Headers) -> bytes:
     """The encoded properties of one of our messages. Few differ, so they are cached for speed."""
-    table = {key: list(value) if isinstance(value, tuple) else value for key, value in headers}
     encoded = spec.BasicProperties(
         content_type="application/json",
         content_encoding="utf-8",
         delivery_mode=_PERSISTENT if persistent else None,
         expiration=None if expiration_ms is None else str(expiration_ms),
-        headers=table or None,
+        headers=dict(headers) or None,
     ).encode()
     return b"".join(encoded)
+
+
+#: The properties of a transient message with no expiration and no headers.
+PLAIN_PROPERTIES = properties(False, None, ())
+# The same up to a table of headers, which would come last. Two bytes of flags say what follows.
+_FLAGS = int.from_bytes(PLAIN_PROPERTIES[:2], "big") | spec.BasicProperties.FLAG_HEADERS
+_BEFORE_HEADERS = _FLAGS.to_bytes(2, "big") + PLAIN_PROPERTIES[2:]
+
+
+def properties_with_keys(keys: Iterable[bytes]) -> bytes:
+    """``PLAIN_PROPERTIES`` with further routing keys. These seldom repeat, and pika is slow."""
+    array = b""
+    for key in keys:
+        # A string has its mark and four bytes of length, of which a routing key needs only one.
+        array += b"S\0\0\0%c%b" % (len(key), key)
+    # The table's size does not count the four bytes that hold it.
+    table_size = _KEYS_TABLE.size - 4 + len(array)
+    start = _KEYS_TABLE.pack(table_size, len(_MORE_KEYS), _MORE_KEYS, b"A", len(array))
+    return _BEFORE_HEADERS + start + array
 
 
 @functools.lru_cache(maxsize=64)

@@ -1,10 +1,10 @@
 """What is published, and what can become of it."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 #: A message's headers, as pairs. They are tuples so that their encoding can be cached.
-Headers = tuple[tuple[str, int | str | tuple[str, ...]], ...]
+Headers = tuple[tuple[str, int | str], ...]
 
 
 class PublishOutcome(enum.Enum):
@@ -37,6 +37,10 @@ class Message:
         "persistent",
         "resend",
     )
+
+    #: A subclass may give further routing keys, fewer than ``rabbitmq.MAX_KEYS``. A queue that has
+    #: bound several may get a copy for each. Such a message can have no option but ``resend``.
+    more_keys: Sequence[bytes] = ()
 
     def __init__(
         self,

@@ -41,7 +41,7 @@ def outcomes(
     ]
     text = str(error)
     if error.code == ACCESS_REFUSED:
-        is_named = [rabbitmq.forbids_key(text, each.message.key) for each in written]
+        is_named = [_names_a_key(text, each.message) for each in written]
         if any(is_named):
             # The broker refused the first message with the key that it names.
             for index in range(is_named.index(True), len(written)):
@@ -67,6 +67,10 @@ def outcomes(
             for index in range(refused + 1, len(written)):
                 found[index] = PublishOutcome.DROPPED
     return found
+
+
+def _names_a_key(text: str, message: Message) -> bool:
+    return any(rabbitmq.forbids_key(text, key) for key in (message.key, *message.more_keys))
 
 
 class KeyGuard:

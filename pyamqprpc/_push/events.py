@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from json.encoder import encode_basestring_ascii as quote
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -12,8 +12,8 @@ from pyamqprpc._amqp.entities import Exchange, notice_key
 from pyamqprpc._base import exact_json
 from pyamqprpc._errors import EncodeError
 
-from .labels import ANY_LABEL, EVERYTHING, Labels, Target, by_name, flatten, unflatten
-from .resource import DATA_DEPTH, Value, as_id
+from .labels import EVERYTHING, Labels, Target, by_name, flatten, unflatten
+from .resource import DATA_DEPTH, Value, as_id, may_be_too_deep
 
 MAX_TYPE_BYTES = 100
 MAX_KEY_BYTES = 255
@@ -29,14 +29,13 @@ REBIND_NOTICE = b'{"kind":"rebind"}'
 # Publishers of release 0.2.0 send this to the key of the whole type. It is no event.
 DOWNLEVEL_PROBE = b'{"kind":"probe"}'
 
-# Under topic routing, these characters would split a word of a key or act as wildcards.
-_ESCAPES = str.maketrans({"%": "%25", ".": "%2E", "*": "%2A", "#": "%23"})
-
 # Labels as a `Resource` holds them, and as an event has them on the wire.
 LabelsByName = Mapping[str, tuple[str, ...]]
 
 
-class Event(NamedTuple):
+class Event(msgspec.Struct, frozen=True, gc=False):
+    """An event as a watch reads it. It is a struct for speed."""
+
     type: str
     id: str
     # Only an update has a value.
@@ -47,22 +46,36 @@ class Event(NamedTuple):
     time: float | None
 
 
+class _OutgoingEvent(msgspec.Struct, omit_defaults=True, gc=False):
+    """The fields of an event. Those of the type ``Raw`` are JSON text already."""
+
+    type: str
+    id: str
+    kind: str
+    time: float
+    revision: int | None = None
+    data: msgspec.Raw | None = None
+    unset: msgspec.Raw | None = None
+    labels: msgspec.Raw | None = None
+
+
+_encode_event = msgspec.json.Encoder().encode
+
+
 def encode(
     type: str, id: str, kind: str, time: float, value: Value | None, labels: LabelsByName | None
 ) -> bytes:
-    """The body of an event.
-
-    The JSON is put together by hand, for speed: a value's data is JSON text already.
-    """
-    fields = f'"type":{quote(type)},"id":{quote(id)},"kind":"{kind}","time":{time:.6f}'
+    """The body of an event."""
+    event = _OutgoingEvent(type, id, kind, time)
     if value:
-        fields += f',"revision":{value.revision},"data":{value.text}'
+        event.revision = value.revision
+        event.data = msgspec.Raw(value.text)
         if value.unset:
-            fields += f',"unset":{value.unset}'
+            event.unset = msgspec.Raw(value.unset)
     # A `changed` without the field may have any labels, so it must say that it has none.
     if labels or (labels is not None and kind == "changed"):
-        return b'{%b,"labels":%b}' % (fields.encode(), exact_json.dumps_loaded(labels, "a label"))
-    return b"{%b}" % fields.encode()
+        event.labels = msgspec.Raw(exact_json.dumps_loaded(labels, "a label"))
+    return _encode_event(event)
 
 
 def encode_labels(labels: Labels) -> str:
@@ -100,12 +113,11 @@ def decode(body: bytes) -> Event:
     # For speed, first try to read it as an update of our own, without parsing its data.
     try:
         update = _decode_update(body)
-        text = str(memoryview(update.data), "utf-8")
-        unset = str(memoryview(update.unset), "utf-8") if update.unset else ""
+        text = str(update.data, "utf-8")
+        unset = str(update.unset, "utf-8") if update.unset else ""
     except (msgspec.DecodeError, ValueError, RecursionError):
         return _decode_any(body)
-    # Only data with this many brackets can be nested too deeply, and parsing it will tell.
-    if text.count("[") + text.count("{") > DATA_DEPTH:
+    if may_be_too_deep(text):
         return _decode_any(body)
     labels = flatten(update.labels) if update.labels else ()
     value = Value(update.revision, text, labels, unset)
@@ -207,34 +219,37 @@ class Route:
         """
         return [key for key in map(self.key, targets) if _fits(key)]
 
-    def event_keys(self, id: str, labels: LabelsByName | None) -> list[str]:
-        """The routing keys of an event. ``labels`` is None if they are not known."""
-        keys = [self._id_key(id)]
+    def event_keys(self, id: str, labels: Labels) -> list[bytes]:
+        """The routing keys of an event. Raises ``EncodeError`` if none can hold the id."""
+        keys = [self._checked_key(id)]
         # A direct exchange has no wildcard, so the whole type needs a key of its own.
         if self.routing == "direct":
-            keys.append(WHOLE_TYPE_KEY)
-        flat_labels = (ANY_LABEL.label,) if labels is None else flatten(labels)
-        for label in flat_labels:
-            keys.append(self._label_key(label))
+            keys.append(WHOLE_TYPE_KEY.encode())
+        for label in labels:
+            keys.append(self._label_key(label).encode())
         return keys
 
     def checked_id(self, value: object) -> str:
         """The id as text. Raises ``EncodeError`` if no routing key can hold it."""
         id = as_id(value)
+        self._checked_key(id)
+        return id
+
+    def _checked_key(self, id: str) -> bytes:
         try:
-            size = len(self._id_key(id).encode())
+            key = self._id_key(id).encode()
         except UnicodeError:
             raise EncodeError(f"{self.type}: the id {id!r:.80} is not valid Unicode") from None
-        if size > MAX_KEY_BYTES:
+        if len(key) > MAX_KEY_BYTES:
             raise EncodeError(
                 f"{self.type}: the id {id!r:.40}... is too long: its routing key would have "
-                f"{size} bytes, and the limit is {MAX_KEY_BYTES}"
+                f"{len(key)} bytes, and the limit is {MAX_KEY_BYTES}"
             )
-        return id
+        return key
 
     def _id_key(self, id: str) -> str:
         if self.routing == "topic":
-            return f"{self.bus_exchange}.{self.type}.{id.translate(_ESCAPES)}"
+            return f"{self.bus_exchange}.{self.type}.{_escape(id)}"
         # No label begins with "=", so this keeps an id from being taken for a label.
         if id.startswith(LABEL_PREFIX):
             return f"{LABEL_PREFIX}={id}"
@@ -246,12 +261,17 @@ class Route:
             key = prefix + label
         else:
             prefix = f"{self.bus_exchange}.{self.type}.%label."
-            key = prefix + label.translate(_ESCAPES)
+            key = prefix + _escape(label)
         if _fits(key):
             return key
         # A digest stands in for a label that no key can hold.
         digest = hashlib.sha256(label.encode(errors="surrogatepass")).hexdigest()
         return prefix + digest[:40]
+
+
+def _escape(text: str) -> str:
+    """Under topic routing, these characters would split a word of a key or act as wildcards."""
+    return text.replace("%", "%25").replace(".", "%2E").replace("*", "%2A").replace("#", "%23")
 
 
 def _fits(key: str) -> bool:

@@ -85,17 +85,16 @@ def test_a_topic_exchange_matches_words(peer):
     assert [key for key in routed + lost if peer.publish("x", key) is CONFIRMED] == routed
 
 
-def test_a_queue_gets_one_copy_by_several_keys_and_exchanges(peer):
+def test_a_queue_gets_one_copy_by_several_exchanges(peer):
     peer.declare_exchange(Exchange("front", "fanout"))
     peer.declare_exchange(Exchange("back", "direct"))
     peer.bind_exchange("back", "front")
     peer.queue("q")
-    peer.bind("q", "back", "a", "b")
-    also_b = ((rabbitmq.MORE_KEYS, ("b",)),)
-    outcomes = [peer.publish("front", key, headers=also_b) for key in "ac"]
-    assert (outcomes, peer.depth("q")) == ([CONFIRMED] * 2, 2)
-    peer.unbind("q", "back", "b")
-    assert peer.publish("front", "c", headers=also_b) is RETURNED
+    peer.bind("q", "back", "a")
+    assert (peer.publish("front", "a"), peer.publish("front", "c")) == (CONFIRMED, RETURNED)
+    peer.bind("q", "front", "")
+    outcomes = [peer.publish("front", key) for key in "ac"]
+    assert (outcomes, peer.depth("q")) == ([CONFIRMED] * 2, 3)
 
 
 def test_a_missing_or_different_entity_is_refused(peer):

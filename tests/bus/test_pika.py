@@ -175,9 +175,9 @@ def test_the_loop_can_be_turned_by_hand_and_woken(blocking):
 def test_our_frames_are_pikas(size):
     body = b"x" * size
     key = "ké"
-    properties = frames.properties(True, 1500, (("CC", ("a",)),))
+    properties = frames.properties(True, 1500, (("tries", 3),))
     theirs = spec.BasicProperties(
-        "application/json", "utf-8", {"CC": ["a"]}, delivery_mode=2, expiration="1500"
+        "application/json", "utf-8", {"tries": 3}, delivery_mode=2, expiration="1500"
     )
     expected = [
         frame.Method(7, spec.Basic.Publish(0, "ex", key, True)),
@@ -186,10 +186,25 @@ def test_our_frames_are_pikas(size):
     expected += [frame.Body(7, body[at : at + 10]) for at in range(0, size, 10)]
     ours = frames.publish(7, b"ex", key.encode(), True, properties, body, 10)
     assert b"".join(ours) == b"".join(each.marshal() for each in expected)
-    assert frames.read_properties(properties) == (1.5, {"CC": ["a"]})
+    assert frames.read_properties(properties) == (1.5, {"tries": 3})
     assert frames.ack(7, 2**40, True) == frame.Method(7, spec.Basic.Ack(2**40, True)).marshal()
     returned = frame.Method(7, spec.Basic.Return(312, "NO_ROUTE", "ex", key)).marshal()[7:-1]
     assert frames.read_returned_key(returned) == key.encode()
+
+
+@pytest.mark.parametrize("keys", [[""], ["ké", "", "x" * 255]])
+def test_our_further_routing_keys_are_pikas(keys):
+    theirs = spec.BasicProperties("application/json", "utf-8", {"BCC": keys})
+    assert frames.properties_with_keys(key.encode() for key in keys) == b"".join(theirs.encode())
+
+
+@pytest.mark.parametrize("size", [0, 10, 25])
+def test_a_copy_equals_a_publish_to_its_key(size):
+    def publish(key):
+        return frames.publish(7, b"ex", key, False, frames.PLAIN_PROPERTIES, b"x" * size, 10)
+
+    copies = frames.copies(7, b"ex", [b"", b"longer"], publish(b"key"))
+    assert b"".join(copies) == b"".join(publish(b"") + publish(b"longer"))
 
 
 def test_the_loop_takes_its_timers_from_the_object_that_we_put_in():

@@ -34,22 +34,19 @@ def test_each_change_reaches_its_id_and_its_type_in_the_documented_format(routed
     ]
 
 
+@pytest.mark.parametrize("data", [None, "x" * 200_000], ids=["small", "large"])
 def test_an_event_is_one_message_only_where_the_broker_routes_that_quickly(
-    scene, amqp_broker, admin
+    scene, amqp_broker, admin, data
 ):
     publisher = scene.publisher
     keys = ["a", "", "pyamqprpc:label:host=h1"]
     admin.declare_queue("all keys")
     for key in keys:
         admin.bind("all keys", scene.exchange, key)
-    publisher.update(Resource("a", 1, None, {"host": "h1"}))
+    publisher.update(Resource("a", 1, data, {"host": "h1"}))
     assert publisher.flush()
-    messages = [admin.get("all keys") for _ in range(admin.depth("all keys"))]
-    headers = [message.properties.headers for message in messages]
-    if isinstance(amqp_broker, Broker) and amqp_broker.version >= (4, 0):
-        assert headers == [{"CC": keys[1:]}]
-    else:
-        assert headers == [None, None, None]
+    joins_keys = isinstance(amqp_broker, Broker) and amqp_broker.version >= (4, 0)
+    assert admin.depth("all keys") == (1 if joins_keys else len(keys))
 
 
 def test_an_event_reaches_more_labels_than_one_frame_could_name(scene, admin):

@@ -206,28 +206,26 @@ class MemoryBroker:
 
     def publish(self, message: PublishedMessage) -> list[bool]:
         """Route a message, and return for each queue that it reached whether that took it."""
-        timeout, headers = frames.read_properties(message.properties)
-        keys = [message.key, *headers.get(rabbitmq.MORE_KEYS, ())]
+        timeout = frames.read_properties(message.properties).timeout
         ttl = math.inf if timeout is None else timeout
         taken = []
-        for queue in self._route(message.exchange, keys):
+        for queue in self._route(message.exchange, message.key):
             taken.append(self._enqueue(queue, message, ttl))
         return taken
 
-    def _route(self, exchange_name: str, keys: list[str]) -> list[MemoryQueue]:
-        """The queues that any of these routing keys leads to, each of them once."""
+    def _route(self, exchange_name: str, key: str) -> list[MemoryQueue]:
+        """The queues that a routing key leads to, each of them once."""
         reached: dict[_Destination, None] = {}
         # The default exchange routes by the names of the queues.
-        if exchange_name == "":
-            reached = {self._queues[key]: None for key in keys if key in self._queues}
+        if exchange_name == "" and key in self._queues:
+            reached[self._queues[key]] = None
         # This list grows as we go through it, since exchanges may be bound to exchanges.
         exchanges = [self.exchange(exchange_name)]
         for exchange in exchanges:
-            for key in keys:
-                for destination in exchange.matching(key):
-                    reached[destination] = None
-                    if isinstance(destination, MemoryExchange) and destination not in exchanges:
-                        exchanges.append(destination)
+            for destination in exchange.matching(key):
+                reached[destination] = None
+                if isinstance(destination, MemoryExchange) and destination not in exchanges:
+                    exchanges.append(destination)
         return [destination for destination in reached if isinstance(destination, MemoryQueue)]
 
     def _enqueue(self, queue: MemoryQueue, message: PublishedMessage, ttl: float) -> bool:

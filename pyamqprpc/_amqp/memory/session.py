@@ -30,17 +30,23 @@ class Session:
         self.send = send
         # The open channels, by number.
         self._channels: dict[int, _SessionChannel] = {}
+        # The start of a frame whose end has yet to arrive.
+        self._partial_frame = b""
 
     def receive(self, data: bytes) -> None:
-        """Take whole frames."""
+        """Take what the client has written."""
+        data = self._partial_frame + data
         at = 0
-        while at < len(data):
+        while at + frames.OVERHEAD <= len(data):
             kind, number, length = frames.START.unpack_from(data, at)
             start = at + frames.START.size
             end = start + length
+            if end >= len(data):
+                break
             self._receive_frame(kind, number, data[start:end])
             # One more byte ends each frame.
             at = end + 1
+        self._partial_frame = data[at:]
 
     def _receive_frame(self, kind: int, number: int, payload: bytes) -> None:
         """Hand one frame to the channel of this ``number``. A refusal closes that channel."""

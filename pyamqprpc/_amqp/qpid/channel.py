@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
+from msgspec.structs import replace
 from pika import spec
 
 from pyamqprpc._amqp import frames, qpid
@@ -197,7 +198,7 @@ class QpidChannel(Channel):
     def _restate(self, delivery: Delivery) -> Delivery:
         """The delivery as RabbitMQ would have made it."""
         if delivery.body == WILL:
-            return delivery._replace(exchange=NOTICES.encode())
+            return replace(delivery, exchange=NOTICES.encode())
         if delivery.properties[0] & _HAS_EXPIRATION:
             properties: Any = spec.BasicProperties()
             # Properties that cannot be read are passed on. Their reader will say what is wrong.
@@ -206,7 +207,7 @@ class QpidChannel(Channel):
                 expires_at = int(properties.expiration)
                 left = self._owner.broker_clock.millis_until(expires_at, monotonic())
                 properties.expiration = str(left)
-                return delivery._replace(properties=b"".join(properties.encode()))
+                return replace(delivery, properties=b"".join(properties.encode()))
         return delivery
 
     # Publishing
@@ -235,20 +236,20 @@ class QpidChannel(Channel):
         sent = _SentMessage(serial, tag, exchange, message.key, message.body, message.mandatory)
         self._unconfirmed[tag] = sent
 
-    def _receive_method(self, payload: bytes) -> None:
+    def publish_to_all_keys(self, exchange: bytes, message: Message, now: float) -> int:
+        """Each copy is a publish of its own, since Qpid may hang up over any one key."""
+        keys = [message.key, *message.more_keys]
+        for key in keys:
+            self.publish(exchange, Message(key, message.body), now)
+        return len(keys)
+
+    def _receive_confirm(self, tag: int, multiple: bool, ack: bool) -> None:
         """Qpid confirms messages singly. It nacks one that no queue takes, and then returns it."""
-        method = payload[:4]
-        if method not in (frames.ACK, frames.NACK):
-            super()._receive_method(payload)
-            return
-        if self.error:
-            return
-        (tag,) = frames.LONG.unpack_from(payload, 4)
         sent = self._unconfirmed.pop(tag)
-        if method == frames.NACK and sent.mandatory:
+        if not ack and sent.mandatory:
             self._nacked.append(sent)
         else:
-            self.on_confirm(tag, False, method == frames.ACK)
+            self.on_confirm(tag, False, ack)
 
     def _receive_message(self, method: bytes, body: bytes) -> None:
         if method[:4] != frames.RETURN:

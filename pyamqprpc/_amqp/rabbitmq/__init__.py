@@ -13,8 +13,9 @@ Arguments = dict[str, object]
 
 # The header in which a quorum queue counts the deliveries of a message.
 DELIVERY_COUNT = "x-delivery-count"
-# The header that gives a message further routing keys.
-MORE_KEYS = "CC"
+# The header that gives a message further routing keys. Unlike `CC` it is not passed on to
+# consumers, which spares the broker some work.
+MORE_KEYS = "BCC"
 # The most routing keys of one message. Its headers must fit in one frame, or the broker hangs up.
 # With this many keys of the greatest length, they fit in the smallest frame that AMQP allows.
 MAX_KEYS = 16

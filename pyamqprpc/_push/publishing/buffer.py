@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import NamedTuple
 
-from pyamqprpc._amqp import dialects, rabbitmq
+from pyamqprpc._amqp import rabbitmq
 from pyamqprpc._amqp.confirms import ConfirmedPublisher
 from pyamqprpc._amqp.connection import Connection
 from pyamqprpc._amqp.io_thread import IOThread
@@ -13,7 +13,7 @@ from pyamqprpc._amqp.message import Message, PublishOutcome
 from pyamqprpc._amqp.supervisor import Supervisor
 from pyamqprpc._amqp.tasks import Timer
 from pyamqprpc._base import logs
-from pyamqprpc._base.metrics import Metrics
+from pyamqprpc._base.metrics import Count, Metrics
 from pyamqprpc._config.timings import Timings
 from pyamqprpc._push import exchange
 from pyamqprpc._push.events import RESYNC_NOTICE, Route
@@ -25,6 +25,9 @@ _log = logs.PUBLISHER
 
 # About how much memory a waiting message takes besides its body.
 MESSAGE_BYTES = 400
+# Where each routing key needs a copy, the copies of one message are written together. So a body
+# beyond this size gets a message for each key there, which bounds the memory of one write.
+LARGE_BODY = 2**16
 
 
 class EventBuffer:
@@ -45,6 +48,7 @@ class EventBuffer:
         self._route = route
         self._timings = timings
         self._published = metrics.published
+        self._confirmed = metrics.published["event", "confirmed"]
         self._publisher = ConfirmedPublisher(io, route.exchange.name, self._declare_exchange)
         self._notices = _ResyncNotices(io, route, timings, self._wake_flushers)
         self._will = LastWill(route, timings, self._declare_exchange, self._on_will_changed)
@@ -52,8 +56,6 @@ class EventBuffer:
         self._armed_generation = 0
         # Whether even a clean close makes watchers resync, unless another publisher is left.
         self._needs_successor = False
-        # How many of an event's keys go in one message. One suits every broker.
-        self._keys_per_message = 1
         # The number of the latest event or loss.
         self._last_number = 0
         # The messages that the broker has not confirmed, oldest first, and the sum of their sizes.
@@ -62,12 +64,14 @@ class EventBuffer:
         # The flushes that are waiting, by the flag that ends each.
         self._flushes: dict[threading.Event, _Flush] = {}
 
-    def add(self, keys: list[str], body: bytes) -> None:
-        """Send an event to each of these routing keys, in as few messages as suits the broker."""
+    def add(self, keys: list[bytes], body: bytes) -> None:
+        """Send an event to each of these routing keys."""
         if self._bytes > self._timings.max_buffer_bytes:
             self._overflow()
         self._last_number += 1
-        step = self._keys_per_message
+        step = rabbitmq.MAX_KEYS
+        if len(body) > LARGE_BODY and not self._joins_keys():
+            step = 1
         for start in range(0, len(keys), step):
             message = _EventMessage(
                 keys[start : start + step], body, self._last_number, start == 0, self._on_settled
@@ -75,6 +79,10 @@ class EventBuffer:
             self._messages[message] = None
             self._bytes += message.size
             self._publisher.put(message)
+
+    def _joins_keys(self) -> bool:
+        connection = self.io.connection
+        return connection is not None and connection.output.joins_keys
 
     def announce_loss(self) -> None:
         """Have watchers resync, because of changes for which this buffer holds no events."""
@@ -129,7 +137,6 @@ class EventBuffer:
         return queue is None or queue.consumer_count == 0
 
     async def _maintain(self, connection: Connection) -> None:
-        self._keys_per_message = dialects.keys_per_message(connection.transport.product)
         generation = self.io.generation
         if 0 < self._armed_generation < generation:
             # The last will may have died with its node, and so may events that the node confirmed.
@@ -165,7 +172,7 @@ class EventBuffer:
 
     def _on_settled(self, message: "_EventMessage", outcome: PublishOutcome, reason: str) -> None:
         if outcome is PublishOutcome.CONFIRMED:
-            self._remove(message, "confirmed")
+            self._remove(message, self._confirmed)
             self._will.renew_soon()
             # The test is there for speed: most events are confirmed while nobody flushes.
             if self._flushes:
@@ -179,14 +186,14 @@ class EventBuffer:
                 )
             self._give_up(message, "refused")
 
-    def _remove(self, message: "_EventMessage", outcome: str) -> None:
+    def _remove(self, message: "_EventMessage", outcome: Count) -> None:
         del self._messages[message]
         self._bytes -= message.size
         if message.is_first:
-            self._published["event", outcome].inc()
+            outcome.inc()
 
     def _give_up(self, message: "_EventMessage", outcome: str) -> None:
-        self._remove(message, outcome)
+        self._remove(message, self._published["event", outcome])
         self._notices.announce(message.number)
 
     def _wake_flushers(self) -> None:
@@ -227,19 +234,18 @@ class _Flush(NamedTuple):
 class _EventMessage(Message):
     """An event on its way to some of its routing keys."""
 
-    __slots__ = ("_on_settled", "is_first", "number", "size")
+    __slots__ = ("_on_settled", "is_first", "more_keys", "number", "size")
 
     def __init__(
         self,
-        keys: list[str],
+        keys: list[bytes],
         body: bytes,
         number: int,
         is_first: bool,
         on_settled: Callable[["_EventMessage", PublishOutcome, str], None],
     ) -> None:
-        super().__init__(keys[0].encode(), body, resend=True)
-        if len(keys) > 1:
-            self.headers = ((rabbitmq.MORE_KEYS, tuple(keys[1:])),)
+        super().__init__(keys[0], body, resend=True)
+        self.more_keys = keys[1:]
         self.number = number
         # The first message stands for its event in the metrics.
         self.is_first = is_first

@@ -8,8 +8,8 @@ from pyamqprpc._errors import EncodeError
 from pyamqprpc._push import events
 from pyamqprpc._push.codec import Codec
 from pyamqprpc._push.events import LabelsByName, Route
-from pyamqprpc._push.labels import GivenLabels, by_name
-from pyamqprpc._push.resource import Id, Resource, Value
+from pyamqprpc._push.labels import ANY_LABEL, GivenLabels, Labels, by_name, flatten
+from pyamqprpc._push.resource import Id, Resource, Value, as_id
 
 from .outbox import Outbox, ServeFetches
 
@@ -53,11 +53,11 @@ class Publisher:
         if not isinstance(resource, Resource):
             raise EncodeError(f"{self._route.type}: update needs a Resource, not {resource!r:.80}")
         value = self._codec.to_value(resource)
-        self._publish(resource.id, "update", value, resource.labels)
+        self._publish(resource.id, "update", value, resource.labels, value.labels)
 
     def delete(self, id: Id) -> None:
         """Say that a resource is gone. Watchers confirm it with the source."""
-        self._publish(id, "delete", value=None, labels={})
+        self._publish(id, "delete", value=None, labels=None, routed_by=())
 
     def changed(self, id: Id, labels: GivenLabels | None = None) -> None:
         """Say that a resource has changed, and leave it to watchers to fetch it.
@@ -65,8 +65,11 @@ class Publisher:
         With the resource's new ``labels``, it travels as an update does. Without them, every watch
         that follows any label of this type gets it, and fetches the resource.
         """
-        checked_labels = None if labels is None else by_name(labels)
-        self._publish(id, "changed", value=None, labels=checked_labels)
+        if labels is None:
+            self._publish(id, "changed", value=None, labels=None, routed_by=(ANY_LABEL.label,))
+        else:
+            checked = by_name(labels)
+            self._publish(id, "changed", value=None, labels=checked, routed_by=flatten(checked))
 
     def flush(self, timeout: float = 60) -> bool:
         """Wait until the broker has confirmed all published so far, and return whether it has.
@@ -81,10 +84,16 @@ class Publisher:
         self._outbox.close(timeout, clean=True)
 
     def _publish(
-        self, given_id: Id, kind: str, value: Value | None, labels: LabelsByName | None
+        self,
+        given_id: Id,
+        kind: str,
+        value: Value | None,
+        labels: LabelsByName | None,
+        routed_by: Labels,
     ) -> None:
         route = self._route
-        id = route.checked_id(given_id)
+        id = as_id(given_id)
+        keys = route.event_keys(id, routed_by)
         now = time.time()
         body = events.encode(route.type, id, kind, now, value, labels)
         # An event that is too large loses its data, and if need be its labels. It keeps its
@@ -93,7 +102,7 @@ class Publisher:
             body = events.encode(route.type, id, "changed", now, value=None, labels=labels)
         if len(body) > self._max_message_bytes:
             body = events.encode(route.type, id, "changed", now, value=None, labels=None)
-        self._outbox.put(route.event_keys(id, labels), body)
+        self._outbox.put(keys, body)
 
 
 def outbox_of(publisher: Publisher) -> Outbox:

@@ -61,9 +61,9 @@ class QueueBacklog:
         self._bytes_while_behind += size
         if self._bytes_while_behind > self._max_bytes // 3:
             self.too_large = True
-        if self.is_draining:
+        if self._awaited:
             self._awaited -= 1
-            if not self.is_draining:
+            if not self._awaited:
                 self._caught_up()
         return self.too_large or self.wants_count
 

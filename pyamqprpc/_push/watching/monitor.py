@@ -65,8 +65,8 @@ class QueueMonitor:
             on_progress=on_progress,
         )
         self._marker_publisher = ConfirmedPublisher(io, name)
-        # The tags of the deliveries that we have yet to ack.
-        self._unacked: list[int] = []
+        # How many deliveries there have been.
+        self._deliveries = 0
         # The body of the marker that is on its way, and when it was sent.
         self._marker: bytes | None = None
         self._marker_sent_at = -math.inf
@@ -104,7 +104,7 @@ class QueueMonitor:
                     raise Refused(NOT_FOUND, "the broker no longer routes messages to it")
                 if monotonic() >= check_at:
                     check_at = monotonic() + self._heartbeat
-                    self._ack()
+                    self._channel.ack_all()
                     if self._marker or backlog.is_draining or holds_requests():
                         await self._count()
                     else:
@@ -136,18 +136,13 @@ class QueueMonitor:
         self._backlog.counted(answer.message_count, asked_at, monotonic())
 
     def _deliver(self, delivery: Delivery) -> None:
-        self._unacked.append(delivery.tag)
         if self._backlog.delivered(len(delivery.body)):
             self._channel.wake()
-        if len(self._unacked) >= ACK_EVERY:
-            self._ack()
+        self._deliveries += 1
+        if self._deliveries % ACK_EVERY == 0:
+            self._channel.ack_all()
         if delivery.exchange != self._marker_exchange:
             self._on_delivery(delivery)
         elif delivery.body == self._marker:
             self._marker = None
             self._backlog.reached(self._marker_sent_at)
-
-    def _ack(self) -> None:
-        for tag in self._unacked:
-            self._channel.ack(tag)
-        self._unacked.clear()

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from pyamqprpc._amqp.io_thread import IOThread
 from pyamqprpc._base.clock import monotonic
 from pyamqprpc._base.pool import Pool
@@ -132,4 +134,4 @@ class UpdateValidator:
 
 
 def _as_changed(update: Event) -> Event:
-    return update._replace(value=None)
+    return replace(update, value=None)
