@@ -24,6 +24,7 @@ _SCALARS = frozenset({str, int, bool, type(None), Raw})
 #: Two surrogates in a row, which a reader of JSON would join into one character.
 _SPLIT_CHARACTER = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 _encode = msgspec.json.Encoder().encode
+_encode_into = msgspec.json.Encoder().encode_into
 _decode = msgspec.json.Decoder().decode
 
 
@@ -41,6 +42,22 @@ def encode(value: Any, what: str, depth: int = MAX_DEPTH) -> bytes:
             return encoded
     except Exception:
         pass  # The full check will say what is wrong.
+    return _check_and_encode(value, what, depth)
+
+
+def append(text: bytearray, value: Any, what: str, depth: int) -> None:
+    """Like ``encode``, but the JSON is added to a text. That spares a copy of a large value."""
+    start = len(text)
+    try:
+        _encode_into(value, text, start)
+        if is_plain((value,), depth):
+            return
+    except Exception:
+        pass  # The full check will say what is wrong.
+    text[start:] = _check_and_encode(value, what, depth)
+
+
+def _check_and_encode(value: Any, what: str, depth: int) -> bytes:
     try:
         _check(value, depth, "")
         # The only value that the standard library cannot write here is a `Raw`, so decode that.

@@ -19,7 +19,7 @@ class StreamBatch(NamedTuple):
 
     start: int
     end: int
-    items: list[str]
+    items: list[bytes]
 
 
 class SendWindow:
@@ -37,14 +37,14 @@ class SendWindow:
         # The most that a batch of several items holds.
         self._batch_bytes = batch_bytes
         # The items between `sent` and `produced`.
-        self._unsent: deque[str] = deque()
+        self._unsent: deque[bytes] = deque()
 
     @property
     def is_full(self) -> bool:
         """Whether the generator must wait before it makes another item."""
         return self.produced - self.read >= WINDOW
 
-    def add(self, item: str) -> None:
+    def add(self, item: bytes) -> None:
         self._unsent.append(item)
         self.produced += len(item) + ITEM_BYTES
 
@@ -54,7 +54,7 @@ class SendWindow:
         end = start
         limit = start + self._batch_bytes
         unsent = self._unsent
-        items: list[str] = []
+        items: list[bytes] = []
         while unsent and (not items or end + len(unsent[0]) <= limit):
             item = unsent.popleft()
             items.append(item)

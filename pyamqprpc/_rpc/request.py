@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextvars import Context, ContextVar, copy_context
 from typing import Any, NamedTuple
 
-from pyamqprpc._base import forks
+from pyamqprpc._base import exact_json, forks
 from pyamqprpc._base.clock import monotonic
 from pyamqprpc._errors import Error
 
@@ -14,7 +14,7 @@ from pyamqprpc._errors import Error
 class Request:
     """One call or cast. A method gets it from :func:`current_request`; middleware is handed it."""
 
-    __slots__ = ("_context", "args", "deadline", "is_cast", "method", "topic")
+    __slots__ = ("_args", "_args_are_decoded", "_context", "deadline", "is_cast", "method", "topic")
 
     def __init__(
         self,
@@ -29,14 +29,30 @@ class Request:
         self.topic = topic
         #: The name of the method.
         self.method = method
-        #: The arguments by name, as JSON values.
-        self.args = args
+        # The arguments. For speed, those of a contract stay `Raw` until somebody asks for them.
+        self._args = args
+        # Whether they are known to be free of `Raw` values.
+        self._args_are_decoded = False
         #: Whether it is a cast, for which nobody waits.
         self.is_cast = is_cast
         # The time at which the caller gives up, on the monotonic clock.
         self.deadline = deadline
         # The caller's context. In a server it is `None` until somebody asks for it.
         self._context = context
+
+    @property
+    def args(self) -> dict[str, Any]:
+        """The arguments by name, as JSON values."""
+        if not self._args_are_decoded:
+            for name, value in self._args.items():
+                if type(value) is exact_json.Raw:
+                    self._args[name] = exact_json.loads(value)
+            self._args_are_decoded = True
+        return self._args
+
+    @args.setter
+    def args(self, args: dict[str, Any]) -> None:
+        self._args = args
 
     @property
     def context(self) -> dict[str, Any]:

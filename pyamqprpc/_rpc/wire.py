@@ -30,6 +30,8 @@ BUNDLE_FIELD = '"_bundle":true,'  # The reply to this call may share a message w
 BINARY_FIELD = '"_binary":true,'  # The caller can read a result of bytes from behind the JSON.
 BUNDLE_BYTES = 60_000  # A bundle holds at most this much, which every broker and link can carry.
 
+Tail = bytes | bytearray
+
 # This byte precedes each reply of a bundle, as in RFC 7464. No JSON text has it.
 _SEPARATOR = b"\x1e"
 # This byte stands before and after a reply that is followed by its result.
@@ -40,7 +42,7 @@ _SALVAGE_BYTES = 4096  # This much of an unreadable message is searched for its 
 _NULL = msgspec.Raw(b"null")
 
 # For speed, the I/O thread decodes only the following keys. The parser skips the context, and keeps
-# the arguments and the result as text for the thread that will use them.
+# the arguments, the result and the items as text for the thread that will use them.
 
 _EnvelopeFields = TypedDict(
     "_EnvelopeFields", {"oslo.version": Any, "oslo.message": Any}, total=False
@@ -76,7 +78,7 @@ class _ReplyFields(_EnvelopeFields, total=False):
     _name: Any
     _start: Any
     _end: Any
-    _items: Any
+    _items: list[msgspec.Raw]
 
 
 _Decode = Callable[[bytes | str | msgspec.Raw], Any]
@@ -223,28 +225,29 @@ def context_fields(context: Mapping[str, Any], where: str) -> str:
     return encoded[1:-1] + ","
 
 
-def tail(method: str, args: dict[str, Any], more: str, may_wrap: bool, where: str) -> bytes:
+def tail(method: str, args: dict[str, Any], more: str, may_wrap: bool, where: str) -> Tail:
     """All of a request but its ids, which change when it is sent again.
 
     oslo takes a request with no envelope too, which spares encoding it twice. But its parser then
     turns an object with keys such as ``__type__`` into a value, so those still get the envelope.
     """
+    members = bytearray(f'"method":{quote(method)},{more}"args":', "utf-8")
     try:
-        encoded = exact_json.encode(args, where, exact_json.MAX_DEPTH + 1)
+        exact_json.append(members, args, where, exact_json.MAX_DEPTH + 1)
     except EncodeError:
         # Each argument is encoded alone, so that the error names the one at fault.
         for name, value in args.items():
             exact_json.dumps(value, f"{where}: argument {name}")
         raise
-    start = f'"method":{quote(method)},{more}"args":'.encode()
-    members = b"".join((start, encoded, b"}"))
-    # For speed, the search runs backwards, which lets it skip to each quotation mark.
-    if may_wrap and members.rfind(b'"__') >= 0:
-        return _enveloped_tail(members)
+    members += b"}"
+    # For speed, the search for such a key starts at the last colon, and so passes over a long last
+    # value. It runs backwards, which lets it skip to each quotation mark.
+    if may_wrap and members.rfind(b'"__', 0, members.rfind(b":")) >= 0:
+        return _enveloped_tail(bytes(members))
     return members
 
 
-def is_enveloped(tail: bytes) -> bool:
+def is_enveloped(tail: Tail) -> bool:
     """Whether the result of ``tail`` is in an envelope. A bare one ends with its arguments."""
     return tail.endswith(b'"}')
 
@@ -275,7 +278,7 @@ _HEADS = {
 }
 
 
-def request(tail: bytes, enveloped: bool, *head: bytes | float) -> bytes:
+def request(tail: Tail, enveloped: bool, *head: bytes | float) -> bytes:
     """A whole request. ``head`` is the unique id, and for a call its message id and reply queue.
 
     A call that may be refused for overload adds the reading of its caller's monotonic clock and
@@ -403,18 +406,23 @@ class Incoming:
     def batch(self, server_id: str, batch: StreamBatch) -> bytes:
         """A reply that carries some items of a stream."""
         place = f'"_server":"{server_id}","_start":{batch.start},"_end":{batch.end},'
-        items = f'"_items":[{",".join(batch.items)}],'
-        return self._reply("false", more=place + items)
+        return self._reply("false", more=place, items=b",".join(batch.items))
 
     def _reply(
-        self, ending: str, result: bytes = b"null", failure: str = "null", more: str = ""
+        self,
+        ending: str,
+        result: bytes = b"null",
+        failure: str = "null",
+        more: str = "",
+        items: bytes | None = None,
     ) -> bytes:
-        """One reply from JSON texts. For speed, a result is copied only once."""
+        """One reply from JSON texts. For speed, a result or a batch is copied only once."""
         head = self.reply_fields + more
         if self.payload.get("_reply_q"):  # The queue is shared, so a reply must name its call.
             head = f'"_msg_id":{quote(self.payload["_msg_id"])},{head}'
         start = f'{{{head}"ending":{ending},"failure":{failure},"result":'.encode()
-        payload = b"".join((start, result, b"}"))
+        rest = (b"}",) if items is None else (b',"_items":[', items, b"]}")
+        payload = b"".join((start, result, *rest))
         return _wrap(payload) if self.enveloped else payload
 
 

@@ -301,7 +301,10 @@ def test_closing_the_bus_ends_each_call_with_what_is_known(desk, client, amqp_bu
             send("echo", value=1)
 
 
-@pytest.mark.parametrize(("value", "enveloped"), [({"type": 1}, False), ({"__type__": 1}, True)])
+@pytest.mark.parametrize(
+    ("value", "enveloped"),
+    [({"type": 1}, False), ({"__type__": 1}, True), ([{"__type__": 1}, "a:b"], True)],
+)
 def test_only_a_request_that_oslos_parser_could_change_gets_an_envelope(
     client, admin, value, enveloped
 ):

@@ -27,7 +27,7 @@ class World(RuleBasedStateMachine):
     @precondition(lambda self: not self.sender.is_full)
     @rule(size=st.sampled_from(SIZES))
     def generate(self, size):
-        self.made.append(f"{len(self.made)}".ljust(size))
+        self.made.append((b"%d" % len(self.made)).ljust(size))
         self.sender.add(self.made[-1])
 
     @rule()
@@ -103,6 +103,6 @@ def test_a_sign_of_life_shows_that_the_batch_before_it_was_lost():
 
 def test_credit_beyond_what_was_sent_does_not_open_the_window():
     sender = SendWindow(BATCH, 0)
-    sender.add("x" * WINDOW)
+    sender.add(b"x" * WINDOW)
     sender.credit(10 * WINDOW, 0)
     assert sender.is_full

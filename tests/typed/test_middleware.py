@@ -11,6 +11,8 @@ import pytest
 from pyamqprpc import Api, ConnectionLost, EncodeError, RemoteError, Resource, current_request, rpc
 from tests.kit import wait_until
 
+from .kit import echo_api
+
 
 class Tools(Api):
     def __init__(self, log=None):
@@ -143,6 +145,21 @@ def test_a_clients_middleware_changes_a_copy_of_the_context_in_a_copy_of_the_con
     for _ in range(2):
         assert SENDS[send](client)["context"] == {"roles": ["t1"]}
     assert (seen, token.get()) == ([threading.current_thread(), "inside"] * 2, "t1")
+
+
+def test_a_clients_middleware_sees_and_changes_a_contracts_arguments_as_json(memory_connect):
+    seen = []
+
+    def double(request):
+        seen.append(dict(request.args))
+        request.args["value"] *= 2
+        return nullcontext()
+
+    api = echo_api(bytes)
+    bus = memory_connect(client_middleware=[double])
+    bus.serve("echo", api())
+    assert bus.client("echo").call(api.echo, b"abc") == b"abcabc"
+    assert seen == [{"value": "YWJj"}]
 
 
 def test_a_clients_middleware_is_left_however_the_call_ends(any_connect):

@@ -105,9 +105,7 @@ class Invocation:
         return list(self.read_items(items))
 
     def read_items(self, items: list[Any]) -> Iterable[Any]:
-        """A generator's decoded items as the caller is to see them. Each is converted when read."""
-        if self._typed is None or not self._typed.converts_result:
-            return items
+        """A generator's items, ``Raw`` or not, as the caller is to see them, one by one."""
         return map(self._convert, items)
 
     def is_list(self, result: Any) -> bool:
@@ -166,7 +164,7 @@ class Outgoing(Call):
         target: Target,
         method: str,
         where: str,
-        tail: bytes,
+        tail: wire.Tail,
         began: float,
         deadline: float,
         is_cast: bool,

@@ -28,6 +28,8 @@ Kind = TypeVar("Kind", bound=Outgoing)
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
+_IMMUTABLE = frozenset({str, int, float, bool, type(None)})
+
 
 class Requester:
     """Makes the requests of one client, and submits them. It never changes, and never waits.
@@ -133,10 +135,10 @@ class Requester:
         invocation = Invocation(where, None, ()) if is_cast else Invocation(where, typed, raises)
         try:
             if typed:
-                kwargs, typed_fields = typed.encode_arguments(args, kwargs, plain=bool(layers))
+                kwargs, typed_fields = typed.encode_arguments(args, kwargs)
                 fields += typed_fields
             if layers:
-                own_context = copy.deepcopy(context or {})
+                own_context = _copy_of(context or {})
                 request = Request(target.topic, method, kwargs, own_context, is_cast, deadline)
                 invocation.enter(layers, request)
                 context = request.context
@@ -156,7 +158,9 @@ class Requester:
             call.was_late = deadline <= began
         return call
 
-    def _encode(self, method: str, kwargs: Kwargs, fields: str, context: Any, where: str) -> bytes:
+    def _encode(
+        self, method: str, kwargs: Kwargs, fields: str, context: Any, where: str
+    ) -> wire.Tail:
         if context is self._options["context"]:
             fields += self._context_fields
         else:
@@ -199,6 +203,14 @@ def _target(topic: str, exchange: str, options: Mapping[str, Any]) -> Target:
         idempotent=options["idempotent"],
         monitor=options["monitor_timeout"] or math.inf,
     )
+
+
+def _copy_of(context: Mapping[str, Any]) -> dict[str, Any]:
+    """A deep copy. For speed, ``deepcopy`` is spared the entries that cannot change."""
+    return {
+        key: value if type(value) in _IMMUTABLE else copy.deepcopy(value)
+        for key, value in context.items()
+    }
 
 
 def _submit(caller: Caller, call: Kind) -> Kind:

@@ -52,13 +52,11 @@ class ServerView(NamedTuple):
 class _ServedRequest(RunningRequest):
     """The request as its method and the server's middleware see it."""
 
-    __slots__ = ("_are_decoded", "_job", "_server", "method_args")
+    __slots__ = ("_job", "_server")
 
     def __init__(self, server: ServerView, job: Job, args: dict[str, Any]) -> None:
-        #: The arguments for the method. Each may be `Raw` JSON text until somebody reads `args`.
-        self.method_args = args
-        # Whether those arguments are free of `Raw` values.
-        self._are_decoded = not job.method.typed
+        self._args = args
+        self._args_are_decoded = not job.method.typed
         self._server = server
         self._job = job
         self._context = None
@@ -69,15 +67,9 @@ class _ServedRequest(RunningRequest):
         self.deadline = math.inf if job.stream else job.deadline
 
     @property
-    def args(self) -> dict[str, Any]:
-        if not self._are_decoded:
-            self.args = {name: wire.decoded(value) for name, value in self.method_args.items()}
-        return self.method_args
-
-    @args.setter
-    def args(self, args: dict[str, Any]) -> None:
-        self.method_args = args
-        self._are_decoded = True
+    def method_args(self) -> dict[str, Any]:
+        """The arguments for the method. Those of a contract may still be ``Raw``."""
+        return self._args
 
     @property
     def cancelled(self) -> bool:
@@ -244,8 +236,8 @@ class Run:
     def _encode(self, value: Any, what: str) -> bytes:
         """A result or an item as JSON. ``what`` begins the message of an ``EncodeError``."""
         typed = self._job.method.typed
-        if typed:
-            value = typed.dump(value, with_unset=self._unset is not None)
+        if typed and typed.converts_result:
+            return typed.encode_result(value, with_unset=self._unset is not None)
         return exact_json.encode(value, what)
 
     def _stream_items(self, items: Iterable[Any]) -> bytes:
@@ -262,7 +254,7 @@ class Run:
             might_be_over = 2 * len(text) + 1000 > limit
             if might_be_over and len(self._job.incoming.replies(text)[0]) + 100 > limit:
                 raise EncodeError(f"an item is over max_message_bytes of {limit}")
-            stream.put(text.decode())
+            stream.put(text)
 
         _for_each(items, send)
         if stream.error:  # A generator that saw `cancelled` may have returned early.

@@ -48,8 +48,7 @@ class StreamSender:
         self._ack = ack
         # This function adds a number of items to the metrics.
         self._count = count
-        # The window counts characters, each of which can take four bytes. Dividing by five
-        # leaves room for the rest of the reply.
+        # An envelope can double the items. Dividing by five leaves room for the rest of the reply.
         batch_bytes = min(incoming.stream_bytes, settings.max_message_bytes) // 5
         self._window = SendWindow(batch_bytes, self._began)
         # The condition on which the worker waits for credit.
@@ -61,7 +60,7 @@ class StreamSender:
         self._timer = Timer(io.timers, self._keep_alive)
         self._keep_alive()  # The first, empty batch tells the reader where to send credit.
 
-    def put(self, item: str) -> None:
+    def put(self, item: bytes) -> None:
         """Add an item, and wait while the reader is far behind. Raises if the stream is over."""
         with self._room:
             self._window.add(item)

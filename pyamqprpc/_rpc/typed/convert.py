@@ -5,7 +5,7 @@ import contextlib
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -15,11 +15,10 @@ from pyamqprpc._base import exact_json
 from pyamqprpc._errors import ConfigError, EncodeError
 
 from . import proof, sameness
+from .quick import Json, quick_codec
 from .refusals import SchemaInspector
 from .schema import CONFIG, Schema
 from .unset import OMIT, Tree, UnsetFields, missing_paths
-
-Json = str | bytes | msgspec.Raw
 
 #: A value that is nested more deeply is read back, which applies pydantic's own limit.
 _PROVEN_DEPTH = exact_json.MAX_DEPTH // 2
@@ -72,8 +71,8 @@ class Converter:
         self._tolerance = sameness.usual_tolerance(set(_union_members(schema)))
         #: Whether it has a pydantic model that, as by default, reads its bytes from UTF-8 text.
         self._reads_bytes_as_text = "utf8" in schema.bytes_encodings
-        #: For speed, msgspec reads and writes the annotations that it treats as pydantic does.
-        self._quick_decode = _msgspec_decode(annotation) if proof.suits_msgspec(schema) else None
+        #: A quicker reader and writer than pydantic's, if one suits the annotation.
+        self._quick = quick_codec(annotation, schema)
 
     def encode(self, value: Any, name: str) -> tuple[bytes, Tree]:
         """The JSON of a value, and its unset fields. Raises ``Misfit`` if it would not survive."""
@@ -87,9 +86,9 @@ class Converter:
 
     def decode(self, text: Json, name: str, unset: object = None) -> Any:
         """The value that this JSON and these unset fields stand for. Raises ``Misfit``."""
-        if self._quick_decode:
+        if self._quick:
             try:
-                return self._quick_decode(text)
+                return self._quick.read(text)
             except (ValueError, RecursionError, msgspec.DecodeError):
                 pass  # pydantic accepts a few more forms, and its errors are the ones we report.
         if isinstance(text, msgspec.Raw):
@@ -126,8 +125,8 @@ class Converter:
         if self._check is None:
             return None
         # Writing comes first because it stops at a cycle, which the check would follow.
-        if self._quick_decode:
-            text = msgspec.json.encode(value)
+        if self._quick:
+            text = self._quick.write(value)
         else:
             text = self._write(value)
             if not text.isascii() and _REPLACEMENT in text:
@@ -241,12 +240,6 @@ class Converter:
             faults = [fault for fault in error.errors() if fault["type"] not in _ALIAS_ERRORS]
             if faults:
                 raise _misfit(name, faults) from None
-
-
-def _msgspec_decode(annotation: Any) -> Callable[[Json], Any] | None:
-    with contextlib.suppress(Exception):  # msgspec supports fewer annotations than pydantic.
-        return msgspec.json.Decoder(annotation).decode
-    return None
 
 
 def _is_wrong_scalar(fault: Any) -> bool:

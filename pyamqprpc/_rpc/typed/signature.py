@@ -87,7 +87,7 @@ class TypedSignature:
         result = self._annotation(mark, "return")
         if result in _NEVER:
             result = None
-        #: Whether the method yields its result. ``dump`` and ``load`` then convert one item.
+        #: Whether the method yields its result. Its items are then converted one by one.
         self.yields = (typing.get_origin(result) or result) in _STREAMS
         if self.yields:
             result = next(iter(typing.get_args(result)), Any)
@@ -186,12 +186,11 @@ class TypedSignature:
     # The caller's side
 
     def encode_arguments(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], *, plain: bool
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[dict[str, Any], str]:
         """The arguments as JSON by name, and further keys of the request as text to splice in.
 
-        Unless the arguments are to be ``plain``, only ``exact_json.dumps`` can use them. It is the
-        server that tells which are missing or unknown.
+        Each converted argument is ``Raw``. The server tells which are missing or unknown.
         """
         encoded = self._by_name(args, kwargs)
         unset = {}
@@ -203,7 +202,7 @@ class TypedSignature:
                 text, tree = converter.encode(value, name)
             except Misfit as misfit:
                 raise self._bad_argument(misfit) from None
-            encoded[name] = exact_json.loads(text) if plain else exact_json.Raw(text)
+            encoded[name] = exact_json.Raw(text)
             if tree:
                 unset[name] = tree
         fields = wire.BINARY_FIELD if self.returns_bytes else ""
@@ -264,20 +263,19 @@ class TypedSignature:
             loaded[name] = value
         return loaded
 
-    def dump(self, value: Any, with_unset: bool = False) -> Any:
-        """A result or an item, for ``exact_json.dumps``. Raises ``EncodeError``.
+    def encode_result(self, value: Any, with_unset: bool) -> bytes:
+        """The JSON of a result or an item, if it ``converts_result``. Raises ``EncodeError``.
 
         :param with_unset: The request had the key ``_unset``.
         """
-        if self._result is None:
-            return value
+        assert self._result
         try:
             text, unset = self._result.encode(value, self._result_name)
         except Misfit as misfit:
             raise self._bad_result(misfit) from None
         if unset and with_unset:
-            text = _WRAPPED % (msgspec.json.encode(unset), text)
-        return exact_json.Raw(text)
+            return _WRAPPED % (msgspec.json.encode(unset), text)
+        return text
 
     def _bad_argument(self, misfit: Exception) -> InvalidArguments:
         return InvalidArguments(f"{self._title}() got a bad argument {misfit}")
