@@ -44,6 +44,8 @@ _SCALARS: dict[str, type] = {
     "date": datetime.date,
     "datetime": datetime.datetime,
 }
+#: The scalars that need meet no condition beyond having their class.
+_PLAIN_SCALARS = ("bool", "int", "str", "uuid", "date")
 _COLLECTIONS: dict[str, type] = {"list": list, "set": set, "frozenset": frozenset}
 _MINUTE = datetime.timedelta(minutes=1)
 _fields_set = attrgetter("__pydantic_fields_set__")
@@ -218,12 +220,15 @@ class Prover:
         must_be_all_set = node["type"] == "model" and not has_optional_fields(node)
         # The fields of a TypedDict say for themselves whether they are required.
         required = {name for name, field in fields if field.get("required")}
+        # For speed, the fields that need only have their class are checked together.
+        plain_classes = self._plain_classes(fields) if cls else {}
+        check_plain_fields = _fields_have_classes(plain_classes)
         checks: dict[str, Check] = {}
 
         def check_objects(values: list[Any], depth: int) -> bool:
             if not values:
                 return True  # A recursive record ends here.
-            if depth <= 0 or not _all_are(cls, values):
+            if depth <= 0 or not _all_are(cls, values) or not check_plain_fields(values):
                 return False
             if must_be_all_set and set(map(len, map(_fields_set, values))) != {len(fields)}:
                 return False
@@ -248,8 +253,21 @@ class Prover:
         check = check_objects if cls else check_typed_dicts
         self._records[id(node)] = check
         for name, field in fields:
-            checks[name] = self._check_of(field["schema"], config)
+            if name not in plain_classes:
+                checks[name] = self._check_of(field["schema"], config)
         return check
+
+    def _plain_classes(self, fields: list[RecordField]) -> dict[str, type]:
+        """The class of each field whose value survives whenever it has exactly that class."""
+        classes = {}
+        for name, field in fields:
+            node = field["schema"]
+            if node["type"] == "default" and _is_known(node):
+                node = node["schema"]
+            if node["type"] in _PLAIN_SCALARS and _is_known(node):
+                classes[name] = _SCALARS[node["type"]]
+        # `attrgetter` gives a tuple only for two names or more.
+        return classes if len(classes) > 1 else {}
 
     def _has_separate_fields(self, node: Node, fields: list[RecordField], config: Config) -> bool:
         """Whether each field of a record travels by itself, so that it can be checked by itself."""
@@ -376,6 +394,20 @@ def _choice(node: Node) -> Check | None:
         return lambda values, depth: ids.issuperset(map(id, values))
     allowed = set(constants)
     return lambda values, depth: classes.issuperset(map(type, values)) and allowed >= set(values)
+
+
+def _fields_have_classes(classes: dict[str, type]) -> Callable[[list[Any]], bool]:
+    """The check that these fields, which are none or several, have these classes in all records."""
+    if not classes:
+        return lambda records: True
+    read_fields = attrgetter(*classes)
+    expected = list(classes.values())
+
+    def check(records: list[Any]) -> bool:
+        values = chain.from_iterable(map(read_fields, records))
+        return list(map(type, values)) == expected * len(records)
+
+    return check
 
 
 def _each_item(cls: type, check_items: Check) -> Check:
