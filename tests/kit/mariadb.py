@@ -2,23 +2,17 @@
 
 import contextlib
 import os
-import pwd
 import secrets
 import shutil
 import signal
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
 
 import pymysql
 
-from pyamqprpc.testing import _keeper
-from pyamqprpc.testing._ports import LOOPBACK, reserve_port
+from pyamqprpc.testing._ports import LOOPBACK
 
 from .checks import wait_until
-
-TIMEOUT = 120
+from .database_server import TIMEOUT, DatabaseServer
 
 # Small, and with no wait for the disk, which loses nothing when only the process is killed.
 SETTINGS = {
@@ -43,7 +37,7 @@ def find_server():
     return Path(server)
 
 
-class MariaDB(contextlib.ExitStack):
+class MariaDB(DatabaseServer):
     """Listens on loopback only, and ends with this process. Use it from one thread at a time.
 
     It has the database `app`, and a user `app` who has all rights on that and no others. The
@@ -51,34 +45,28 @@ class MariaDB(contextlib.ExitStack):
     """
 
     def __init__(self, password=None, **settings):
-        super().__init__()
         self.program = find_server()
         self.is_mysql = self.program.name == "mysqld"
         self.password = password or secrets.token_hex()
-        # Galera's transfer of data fails for root.
-        self._user = pwd.getpwnam("nobody") if os.getuid() == 0 else None
-        self._keeper = None
-        with contextlib.ExitStack() as cleanup:
-            self.port = reserve_port(cleanup)
-            self._folder = Path(tempfile.mkdtemp(prefix="pyamqprpc-mariadb-"))
-            cleanup.callback(shutil.rmtree, self._folder, ignore_errors=True)
-            self.settings = {
-                **SETTINGS,
-                **OWN_SETTINGS[self.program.name],
-                "port": self.port,
-                "datadir": self._folder / "data",
-                "tmpdir": self._folder,
-                "socket": self._folder / "socket",
-                "pid_file": self._folder / "pid",
-                **settings,
-            }
-            self._create()
-            cleanup.callback(self.kill)
-            self.start()
-            # Root has no password, so it may log in only through the socket in our private folder.
-            self.execute("DROP USER IF EXISTS 'root'@'127.0.0.1', 'root'@'::1'")
-            self.clear()
-            self.push(cleanup.pop_all())
+        super().__init__("mariadb", settings)
+
+    def _set_up(self, settings, cleanup):
+        self.settings = {
+            **SETTINGS,
+            **OWN_SETTINGS[self.program.name],
+            "port": self.port,
+            "datadir": self._folder / "data",
+            "tmpdir": self._folder,
+            "socket": self._folder / "socket",
+            "pid_file": self._folder / "pid",
+            **settings,
+        }
+        self._create()
+        cleanup.callback(self.kill)
+        self.start()
+        # Root has no password, so it may log in only through the socket in our private folder.
+        self.execute("DROP USER IF EXISTS 'root'@'127.0.0.1', 'root'@'::1'")
+        self.clear()
 
     @property
     def pid(self):
@@ -117,13 +105,11 @@ class MariaDB(contextlib.ExitStack):
         self.execute("DROP DATABASE IF EXISTS app", "CREATE DATABASE app")
         self.add_user("app")
 
-    def disconnect_clients(self):
-        for (id,) in self.execute("SELECT id FROM information_schema.processlist WHERE db = 'app'"):
+    def disconnect_clients(self, user="%"):
+        clients = f"information_schema.processlist WHERE db = 'app' AND user LIKE '{user}'"
+        for (id,) in self.execute(f"SELECT id FROM {clients}"):
             with contextlib.suppress(pymysql.Error):  # It may have left meanwhile.
                 self.execute(f"KILL {id}")
-
-    def log(self):
-        return (self._folder / "log").read_text(errors="replace")
 
     def start(self):
         """Return once it accepts connections, whether or not it was running."""
@@ -133,7 +119,8 @@ class MariaDB(contextlib.ExitStack):
                 return not self._running() or self.execute("SELECT 1 FROM mysql.user")
 
         if not self._running():
-            self._launch()
+            command = [self.program, *self._options(self.settings)]
+            self._keep(command, PATH="/usr/sbin:/usr/bin:/bin")
         wait_until(ready, TIMEOUT)
         assert self._running(), f"{self.program} did not start:\n{self.log()[-4000:]}"
 
@@ -150,16 +137,11 @@ class MariaDB(contextlib.ExitStack):
             self._keeper.send_signal(order)
             self._keeper.wait(TIMEOUT)
 
-    def _running(self):
-        return self._keeper is not None and self._keeper.poll() is None
-
     def _options(self, names):
         options = [f"--{name}={self.settings[name]}" for name in names]
         return ["--no-defaults", *options, *(["--user=nobody"] if self._user else [])]
 
     def _create(self):
-        if self._user:
-            os.chown(self._folder, self._user.pw_uid, self._user.pw_gid)
         if self.is_mysql:
             command = [self.program, *self._options(["datadir", "tmpdir"]), "--initialize-insecure"]
         else:
@@ -167,20 +149,4 @@ class MariaDB(contextlib.ExitStack):
             options = self._options(["datadir", "tmpdir", *OWN_SETTINGS["mariadbd"]])
             command = [installer, *options, "--auth-root-authentication-method=normal"]
             command.append("--skip-test-db")
-        done = subprocess.run(
-            command, cwd=self._folder, capture_output=True, text=True, timeout=TIMEOUT
-        )
-        assert done.returncode == 0, f"{command[0]} failed:\n{done.stdout}{done.stderr}"
-
-    def _launch(self):
-        keeper = [sys.executable, "-I", "-S", _keeper.__file__, str(os.getpid()), self._folder]
-        with (self._folder / "log").open("ab") as log:
-            self._keeper = subprocess.Popen(
-                [*keeper, self.program, *self._options(self.settings)],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                cwd=self._folder,
-                env={"LC_ALL": "C", "PATH": "/usr/sbin:/usr/bin:/bin"},
-                start_new_session=True,
-            )
+        self._run_installer(command)

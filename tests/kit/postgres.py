@@ -2,23 +2,18 @@
 
 import contextlib
 import os
-import pwd
 import secrets
 import shutil
 import signal
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import psycopg
 
-from pyamqprpc.testing import _keeper
-from pyamqprpc.testing._ports import LOOPBACK, reserve_port
+from pyamqprpc.testing._ports import LOOPBACK
 
 from .checks import wait_until
-
-TIMEOUT = 120
+from .database_server import TIMEOUT, DatabaseServer
 
 # PostgreSQL refuses to run as root. This becomes the given user, and then the given command.
 BECOME = """
@@ -39,7 +34,7 @@ def find_programs():
     return Path(folder)
 
 
-class Postgres(contextlib.ExitStack):
+class Postgres(DatabaseServer):
     """Listens on loopback only, and ends with this process. Use it from one thread at a time.
 
     The options are settings of the server. By default it does not wait for the disk, which loses
@@ -47,28 +42,23 @@ class Postgres(contextlib.ExitStack):
     """
 
     def __init__(self, **settings):
-        super().__init__()
         self.programs = find_programs()
         self.password = secrets.token_hex()
-        self._user = pwd.getpwnam("nobody") if os.getuid() == 0 else None
-        self._keeper = None
-        with contextlib.ExitStack() as cleanup:
-            self.port = reserve_port(cleanup)
-            self._folder = Path(tempfile.mkdtemp(prefix="pyamqprpc-postgres-"))
-            cleanup.callback(shutil.rmtree, self._folder, ignore_errors=True)
-            self._settings = {
-                "port": self.port,
-                "listen_addresses": LOOPBACK,
-                "unix_socket_directories": "",
-                "dynamic_shared_memory_type": "mmap",  # in its folder, so a kill leaves none behind
-                "fsync": "off",
-                "max_prepared_transactions": 2,
-                **settings,
-            }
-            self._create()
-            cleanup.callback(self.stop)
-            self.start()
-            self.push(cleanup.pop_all())
+        super().__init__("postgres", settings)
+
+    def _set_up(self, settings, cleanup):
+        self._settings = {
+            "port": self.port,
+            "listen_addresses": LOOPBACK,
+            "unix_socket_directories": "",
+            "dynamic_shared_memory_type": "mmap",  # in its folder, so a kill leaves none behind
+            "fsync": "off",
+            "max_prepared_transactions": 2,
+            **settings,
+        }
+        self._create()
+        cleanup.callback(self.stop)
+        self.start()
 
     @property
     def pid(self):
@@ -95,9 +85,6 @@ class Postgres(contextlib.ExitStack):
                 LOOP EXECUTE format('DROP SCHEMA %I CASCADE', name); END LOOP;
             END $$;
             CREATE SCHEMA public""")
-
-    def log(self):
-        return (self._folder / "log").read_text(errors="replace")
 
     def start(self):
         """Return once it accepts connections, whether or not it was running."""
@@ -126,9 +113,6 @@ class Postgres(contextlib.ExitStack):
             os.kill(self.pid, order)
             self._keeper.wait(TIMEOUT)
 
-    def _running(self):
-        return self._keeper is not None and self._keeper.poll() is None
-
     def _command(self, program, *args):
         ids = (self._user.pw_uid, self._user.pw_gid) if self._user else (os.getuid(), os.getgid())
         become = [sys.executable, "-I", "-S", "-c", BECOME, *map(str, ids)]
@@ -137,29 +121,9 @@ class Postgres(contextlib.ExitStack):
     def _create(self):
         (self._folder / "password").write_text(self.password)
         (self._folder / "password").chmod(0o644)  # the folder keeps others out
-        if self._user:
-            os.chown(self._folder, self._user.pw_uid, self._user.pw_gid)
         options = "-U postgres -A md5 --pwfile=password -E UTF8 --locale=C --no-sync"
-        done = subprocess.run(
-            self._command("initdb", *options.split()),
-            cwd=self._folder,
-            env={},
-            capture_output=True,
-            text=True,
-            timeout=TIMEOUT,
-        )
-        assert done.returncode == 0, f"initdb failed:\n{done.stderr}"
+        self._run_installer(self._command("initdb", *options.split()), env={})
 
     def _launch(self):
         settings = (f"--{name}={value}" for name, value in self._settings.items())
-        keeper = [sys.executable, "-I", "-S", _keeper.__file__, str(os.getpid()), self._folder]
-        with (self._folder / "log").open("ab") as log:
-            self._keeper = subprocess.Popen(
-                [*keeper, *self._command("postgres", *settings)],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                cwd=self._folder,
-                env={"LC_ALL": "C"},
-                start_new_session=True,
-            )
+        self._keep(self._command("postgres", *settings))
