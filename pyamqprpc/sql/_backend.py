@@ -13,6 +13,7 @@ import sqlalchemy as sa
 from ._joins import Column, Node, name_of
 from ._keys import Untyped, form_of, stored_type
 from ._taps import Tap
+from ._vigil import Sighting
 
 VERSION = 2  # of our tables and triggers. Any change to their statements needs a new one.
 
@@ -58,8 +59,7 @@ class Lookout:
     This one is for the databases in which a trigger or ``Backend.storage`` shows it.
     """
 
-    def look(self, tables: Sequence[str]) -> list[int] | None:
-        """For each table, a number that rises whenever it may have been emptied."""
+    def look(self, tables: Sequence[str]) -> Sighting | None:
         return None
 
 
@@ -70,6 +70,10 @@ class Backend(abc.ABC):
     drivers: tuple[str, ...]
     #: What the names of ``OUR_TABLES`` begin with.
     prefix: str
+    #: Those tables, and ``roster`` where relays have a ``Lookout`` that sees anything.
+    our_tables: tuple[str, ...] = OUR_TABLES
+    #: Whether another session's DDL can make a look at the catalog fail as busy.
+    ddl_disturbs_catalog = False
     #: Whether a ``char(n)`` is read with its padding.
     pads_char: bool
     #: For how many seconds a connection is reused.
@@ -166,6 +170,10 @@ class Backend(abc.ABC):
     def has_tap(self, connection: sa.Connection, type: str, tap: Tap) -> bool:
         """Whether its triggers are in place, unchanged and enabled."""
 
+    def tap_defect(self, connection: sa.Connection, type: str, tap: Tap) -> str:
+        """Why ``has_tap`` is false, if the backend can tell more than that."""
+        return ""
+
     @abc.abstractmethod
     def has_any_tap(self, connection: sa.Connection) -> bool:
         """Whether any trigger writes to our tables, also one of an install that has not ended."""
@@ -185,6 +193,10 @@ class Backend(abc.ABC):
         """Remove the type's other triggers, also an older version's. It is empty if it has none."""
 
     # Examining. None of this waits for a lock on the user's tables.
+
+    def examining(self, connection: sa.Connection) -> AbstractContextManager[object]:
+        """A block that changes nothing, so that what it reads of the catalog may be reused."""
+        return contextlib.nullcontext()
 
     @abc.abstractmethod
     def server_faults(self, connection: sa.Connection) -> Iterator[Fault]: ...

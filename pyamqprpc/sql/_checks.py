@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from pyamqprpc._errors import ConfigError
 
 from . import _ledger
-from ._backend import OUR_TABLES, Backend, Fault
+from ._backend import Backend, Fault
 from ._source import Definition
 from ._taps import Tap
 
@@ -53,12 +53,14 @@ def relay_faults(
 ) -> Iterator[Fault]:
     """What keeps a relay on this connection from following a source that needs these taps."""
     try:
-        faults = [
-            *install_faults(connection, backend, taps),
-            *backend.reader_faults(connection, taps),
-        ]
-        faults = faults or list(_ledger_faults(connection, backend))
-        yield from faults or _trigger_faults(connection, backend, type, taps)
+        with backend.examining(connection):
+            faults = [
+                *install_faults(connection, backend, taps),
+                *backend.reader_faults(connection, taps),
+            ]
+            faults = faults or list(_ledger_faults(connection, backend))
+            faults = faults or list(_trigger_faults(connection, backend, type, taps))
+        yield from faults
     except sa.exc.DBAPIError as error:
         if not backend.is_denied(error):
             raise
@@ -70,7 +72,7 @@ def relay_faults(
 def _ledger_faults(connection: sa.Connection, backend: Backend) -> Iterator[Fault]:
     if _ledger.version(connection, backend) is None:
         return
-    for name in OUR_TABLES:
+    for name in backend.our_tables:
         schema, _, table = (backend.prefix + name).rpartition(".")
         tap = Tap(schema or None, table, noted=(), is_direct=False, compared=None)
         if not backend.columns_of(connection, tap):
@@ -85,10 +87,10 @@ def _trigger_faults(
     for tap in taps:
         found = next((each for each in installed if each.name(type) == tap.name(type)), None)
         if found is None or not backend.has_tap(connection, type, found):
-            yield Fault(
-                f"its triggers are missing, disabled or out of date on {tap}",
-                backend.how_to_install,
-            )
+            cause = f"its triggers are missing, disabled or out of date on {tap}"
+            if defect := found and backend.tap_defect(connection, type, found):
+                cause += f" ({defect})"
+            yield Fault(cause, backend.how_to_install)
         elif not found.covers(tap):
             cause = f"its triggers on {tap} were installed for other columns, and hide changes"
             yield Fault(cause, backend.how_to_install)

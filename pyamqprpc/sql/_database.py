@@ -17,6 +17,7 @@ from ._mysql import MySQL
 from ._postgresql import PostgreSQL
 from ._sqlite import SQLite
 from ._taps import Tap
+from ._vigil import Sighting
 
 # How many connections each kind of work may have at once, however many sources there are. No kind
 # can starve another.
@@ -92,7 +93,7 @@ class Database:
         _gate.add(pool)
         return pool
 
-    def look(self, taps: Sequence[Tap]) -> list[int] | None:
+    def look(self, taps: Sequence[Tap]) -> Sighting | None:
         """What the backend's ``Lookout`` says of the tapped tables."""
         if self.is_inherited:
             raise Closed("the relay stayed with the parent process")

@@ -19,7 +19,7 @@ import sqlalchemy as sa
 
 from pyamqprpc._base import threads
 from pyamqprpc._base.clock import monotonic
-from pyamqprpc._errors import ConfigError
+from pyamqprpc._errors import ConfigError, Error
 
 from . import _ledger
 from ._database import Database
@@ -27,11 +27,13 @@ from ._install import install_taps
 from ._ledger import SourceRow
 from ._progress import Progress
 from ._revisions import ALL
+from ._roster import Roster
 from ._transactions import Superseded, Transactions
 from ._trouble import warn
+from ._vigil import RosterEntry, Vigil
 
 CHECK_EVERY = 5.0  # seconds
-RETRY_AFTER = 0.5  # seconds between checks while a source has a fault
+RETRY_AFTER = 0.5  # seconds between checks while a source has a fault, or cannot be checked
 TAKE_OVER_AFTER = 12.0  # A challenge that has stood for so many seconds has found no working relay.
 ABANDONED_AFTER = 600.0  # A source whose notes have waited for so many seconds has no relay.
 
@@ -46,39 +48,69 @@ class Inspection:
         self._joins_checked_under = ""
         #: The last challenge that was seen, and when it was first seen.
         self._challenge = ("", math.inf)
-        #: Where there is a lookout, its alarms and the storage from before watchers last resynced.
-        self._seen: tuple[list[int], str] | None = None
+        backend = self._database.backend
+        #: It is ``None`` where the database needs no lookout.
+        self._roster = (
+            Roster(backend, transactions.type) if "roster" in backend.our_tables else None
+        )
+        #: What the last look has settled.
+        self._vigil = Vigil()
 
-    def run(self, *, takes_over: bool = False) -> None:
+    def run(self, *, takes_over: bool = False, is_last: bool = False) -> None:
         """Raises ``ConfigError`` for a fault, and ``Superseded`` while the relay is to stand by."""
         transactions = self._transactions
-        alarms = self._database.look(transactions.taps)
+        others = self._other_relays()
+        sighting = self._database.look(transactions.taps)
         if not takes_over and self._database.backend.relay_may_install:
             self._put_triggers_back()
         row, storage = self.examine()
-        seen = None
-        if alarms is not None:  # Relays cannot compare theirs, since a cluster's nodes differ.
-            seen = (alarms, storage)
-            storage = ""
         is_ours = row.definition == transactions.digest
         if not is_ours and not takes_over:
             self._stand_by_unless_vacant(row)
         self._catch_up()
-        has_changed_unseen = storage != row.storage or seen != self._seen
-        if not is_ours or has_changed_unseen or transactions.went_back:
+        must_resync = not is_ours or transactions.went_back
+        vigil = self._vigil
+        if sighting:
+            vigil, must_resync = vigil.after(others, sighting, storage, must_resync)
+            storage = ""  # The vigil has compared it.
+        if must_resync or storage != row.storage:
             with self._writing() as connection:
                 transactions.ledger.renew(connection, row, transactions.digest, storage)
             transactions.went_back = False
-            self._seen = seen
         elif row.challenge:
             with self._writing() as connection:
                 transactions.ledger.set_challenge(connection, "")
+        self._vigil = vigil
+        self._post(others, is_last)
+
+    def hand_over(self) -> None:
+        """As the relay closes, vouch for those that have just started, and tell later ones so."""
+        if self._roster:
+            self.run(is_last=True)
+
+    def _other_relays(self) -> list[RosterEntry]:
+        if not self._roster:
+            return []
+        try:
+            with self._database.connect("checking") as connection:
+                return self._roster.others(connection)
+        except sa.exc.DBAPIError:
+            self.examine()  # It names the cause, such as a missing table or right.
+            raise
+
+    def _post(self, others: Sequence[RosterEntry], is_last: bool) -> None:
+        """A backup may keep out all writers. Other relays then at worst resync needlessly."""
+        if not self._roster:
+            return
+        with unless_busy(self._database), self._writing() as connection:
+            self._roster.post(connection, self._vigil, is_last=is_last)
+            self._roster.tidy(connection, others)
 
     def examine(self) -> tuple[SourceRow, str]:
         """Check the source, changing nothing, and give its row and the digest of its storage."""
         transactions = self._transactions
         backend = self._database.backend
-        with self._database.connect("checking") as connection:
+        with self._database.connect("checking") as connection, backend.examining(connection):
             transactions.check(connection)
             connection.rollback()
             # The row is read first, so that it is never newer than the storage.
@@ -179,9 +211,12 @@ class Inspector:
         self._stopping = stopping
         #: When it last looked for sources that nobody relays.
         self._searched_at = -math.inf
+        #: Whether the last round failed to check a source, as when it met a lost connection.
+        self._has_failed = False
 
     def _run(self) -> None:
         while self._rest():
+            self._has_failed = False
             try:
                 for inspection, progress in self._sources:
                     self._inspect(inspection, progress)
@@ -190,11 +225,16 @@ class Inspector:
             except Exception as error:
                 if not self._stopping.is_set():
                     warn("cannot look for sources that nobody relays", error=error)
+        for inspection, progress in self._sources:
+            if not progress.fault and not self._has_failed:
+                # If this fails, other relays soon find this one silent, and have watchers resync.
+                with contextlib.suppress(sa.exc.SQLAlchemyError, Error):
+                    inspection.hand_over()
 
     def _rest(self) -> bool:
         """Returns false once the relay is stopping."""
         shortest = min(RETRY_AFTER, CHECK_EVERY)
-        has_fault = any(progress.fault for _, progress in self._sources)
+        has_fault = self._has_failed or any(progress.fault for _, progress in self._sources)
         if not self._stopping.wait(shortest) and not has_fault:
             self._wake.wait(CHECK_EVERY - shortest)
         self._wake.clear()
@@ -209,6 +249,7 @@ class Inspector:
                 warn("%s", error)
             progress.fault = str(error)
         except Exception as error:
+            self._has_failed = True
             if not self._stopping.is_set():
                 warn("%s: cannot check its tables, and will retry", progress.type, error=error)
         else:

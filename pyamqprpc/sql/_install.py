@@ -7,10 +7,13 @@ triggers come before its old ones go, so no change is missed in between.
 
 import contextlib
 import functools
+import random
+import time
 from collections.abc import Callable, Iterator, Sequence
 
 import sqlalchemy as sa
 
+from pyamqprpc._base.clock import monotonic
 from pyamqprpc._errors import ConfigError
 
 from . import _checks, _ledger, _taps
@@ -25,6 +28,8 @@ from ._taps import Tap
 Planner = Callable[[sa.Connection, Backend], Step | None]
 
 MAX_STEPS = 1000  # for one source. More are a sign that two installers undo each other's work.
+CATALOG_PATIENCE = 30.0  # For so many seconds, an installer outwaits the DDL of other sessions.
+MAX_PAUSE = 0.1  # seconds between its tries
 
 
 def ddl(dialect: sa.Dialect, *sources: Source) -> list[str]:
@@ -83,6 +88,10 @@ def _taps_by_type(definitions: list[Definition], dialect: sa.Dialect) -> dict[st
     return {definition.type: _taps.taps_of(definition, dialect) for definition in definitions}
 
 
+def _refuse_faults(type: str, taps: list[Tap], connection: sa.Connection, backend: Backend) -> None:
+    _checks.refuse(type, _checks.install_faults(connection, backend, taps))
+
+
 def _next_to_install(
     type: str, taps: list[Tap], connection: sa.Connection, backend: Backend
 ) -> Step | None:
@@ -105,7 +114,8 @@ def _next_to_uninstall(type: str, connection: sa.Connection, backend: Backend) -
     installed = _ledger.installed_types(connection, backend)
     if type in installed:
         condition = f"type = {backend.literal(type)}"
-        tables = ("sources", "notes", "revisions")
+        tables = [table for table in backend.our_tables if table != "version"]
+        tables.sort(key=lambda table: table != "sources")  # A fold also locks that row first.
         return [f"DELETE FROM {backend.prefix}{table} WHERE {condition}" for table in tables]
     if installed or backend.has_any_tap(connection):
         return None
@@ -160,11 +170,9 @@ class _Installer:
             connection.commit()
 
     def install(self, taps: dict[str, list[Tap]]) -> None:
-        with self.transaction() as connection:
-            for type, wanted in taps.items():
-                _checks.refuse(type, _checks.install_faults(connection, self.backend, wanted))
+        checks = [functools.partial(_refuse_faults, *item) for item in taps.items()]
         planners = [functools.partial(_next_to_install, *item) for item in taps.items()]
-        self.carry_out(planners, self.backend.lock_all(taps, ours=False))
+        self.carry_out([*checks, *planners], self.backend.lock_all(taps, ours=False))
 
     def carry_out(self, planners: Sequence[Planner], all_locks: Step) -> None:
         """Each step is planned in its own transaction, since another installer may have done it."""
@@ -172,14 +180,35 @@ class _Installer:
         first_locks = all_locks if isinstance(self._target, sa.Connection) else []
         for plan in planners:
             for _ in range(MAX_STEPS):
-                with self.transaction() as connection:
-                    step = plan(connection, self.backend)
-                    if step is None:
-                        break
-                    self.backend.run_step(connection, [*first_locks, *step])
-                    first_locks = []
+                if not self._take_step_when_free(plan, first_locks):
+                    break
+                first_locks = []
             else:
                 raise ConfigError("another installer keeps changing the triggers")
+
+    def _take_step_when_free(self, plan: Planner, locks: Step) -> bool:
+        """On Galera, DDL on any node aborts the transactions that are reading its table's catalog.
+
+        Only a transaction of our own is tried again, since the user's has lost its work.
+        """
+        may_retry = self.backend.ddl_disturbs_catalog and isinstance(self._target, Database)
+        deadline = monotonic() + CATALOG_PATIENCE
+        while True:
+            try:
+                return self._take_step(plan, locks)
+            except sa.exc.DBAPIError as error:
+                if not (may_retry and self.backend.is_busy(error)) or monotonic() > deadline:
+                    raise
+            time.sleep(random.uniform(0, MAX_PAUSE))
+
+    def _take_step(self, plan: Planner, locks: Step) -> bool:
+        """Returns false if the plan needs no further step."""
+        with self.transaction() as connection:
+            with self.backend.examining(connection):
+                step = plan(connection, self.backend)
+            if step is not None:
+                self.backend.run_step(connection, [*locks, *step])
+        return step is not None
 
 
 @contextlib.contextmanager

@@ -60,7 +60,7 @@ class Db(contextlib.ExitStack):
         self.is_postgresql = url.startswith("postgresql")
         self.is_mariadb = url.startswith(("mysql", "mariadb"))
         self.ours = "pyamqprpc." if self.is_postgresql else "pyamqprpc_"
-        #: Only there does each relay that starts raise all revisions, since it has watchers resync.
+        #: Only there does a relay that starts alone raise all revisions, as it has watchers resync.
         self.start_shift = 1 if self.is_mariadb else 0
         self.engine = self.new_engine()
 
@@ -140,18 +140,21 @@ class Db(contextlib.ExitStack):
         wait_until(lambda: self.commit("SELECT 1 FROM pg_locks WHERE NOT granted"))
 
     def store(self, source, engine=None):
-        """A relay's transactions, once it has taken over. The revisions of new rows begin at 2."""
-        store = self._transactions(source, engine)
-        Inspection(store).run(takes_over=True)
+        """A relay's transactions, once it has taken over. The revisions of new rows begin at 2.
+
+        Its checks end there, so it vouches for no other relay.
+        """
+        store = self.transactions(source, engine)
+        Inspection(store).run(takes_over=True, is_last=True)
         if fold := store.read_batch(limit=0).fold:
             assert store.fold(fold)
         return store
 
     def check(self, source, engine=None):
         """Raise if a relay would refuse the source."""
-        Inspection(self._transactions(source, engine)).examine()
+        Inspection(self.transactions(source, engine)).examine()
 
-    def _transactions(self, source, engine):
+    def transactions(self, source, engine=None):
         database = Database(engine or self.engine)
         self.callback(database.close)
         return Decoding(database, source.definition)

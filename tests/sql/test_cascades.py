@@ -186,8 +186,9 @@ def test_a_row_that_is_inserted_between_our_trigger_and_the_cascade_is_not_misse
         "INSERT INTO rack VALUES (1, NULL), (2, 1)",
     )
     store = store_of(db, "rack")
-    # It runs after ours, and holds the delete up while the test has the gate.
-    db.commit(f"CREATE TRIGGER pause BEFORE DELETE ON {name} FOR EACH ROW DO get_lock('gate', 30)")
+    # It runs after ours, as its name allows, and holds the delete up while the test has the gate.
+    pause = f"pyamqprpc_pause BEFORE DELETE ON {name} FOR EACH ROW DO get_lock('gate', 30)"
+    db.commit(f"CREATE TRIGGER {pause}")
     gate = db.begin("DO get_lock('gate', 0)")
     deleter = db.begin(f"SET SESSION TRANSACTION ISOLATION LEVEL {isolation}", "COMMIT")
     with ThreadPoolExecutor(1) as pool:
@@ -235,6 +236,32 @@ def test_a_key_that_is_added_later_unsyncs_watches_until_an_install(
     wait_until(lambda: watch.synced and data_of(watch) == {"2": {}})
     db.commit("DELETE FROM site")
     wait_until(lambda: not watch.snapshot())
+
+
+@on_mariadb
+def test_a_trigger_that_runs_after_ours_is_refused_until_an_install_puts_ours_last(db):
+    db.commit(table("site", "name int"), table("rack", site="ON UPDATE CASCADE"))
+    db.commit("INSERT INTO site VALUES (1, 1)", "INSERT INTO rack VALUES (1, 1)")
+    source = source_of(db, "rack", "site")
+    sql.install(db.engine, source)
+    db.commit("CREATE TRIGGER harmless BEFORE UPDATE ON rack FOR EACH ROW SET NEW.id = NEW.id")
+    db.check(source)
+    db.commit("CREATE TRIGGER renumber BEFORE UPDATE ON site FOR EACH ROW SET NEW.id = NEW.name")
+    with pytest.raises(ConfigError, match="renumber on site runs after ours.*run sql.install"):
+        db.check(source)
+    store = store_of(db, "rack", "site")
+    db.commit("UPDATE site SET name = 7")
+    [(site,)] = db.commit("SELECT site FROM rack")
+    assert relayed_data(store) == {"1": {"site": site}}
+
+
+@on_mariadb
+def test_a_refusal_names_the_table_above_whose_trigger_is_out_of_date(db):
+    db.commit(*CHAIN)
+    store_of(db, "rack")
+    db.commit("ALTER TABLE tenant RENAME COLUMN id TO code")
+    with pytest.raises(ConfigError, match="keys have changed at or below tenant"):
+        db.check(source_of(db, "rack"))
 
 
 @on_mariadb

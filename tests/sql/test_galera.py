@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import sqlalchemy as sa
 
-from pyamqprpc import ConfigError, sql
+from pyamqprpc import sql
 from pyamqprpc.sql import _inspector, _progress
 from tests.kit import wait_until
 from tests.kit.galera import Galera
 
-from .kit import Db, add, data_of, group
+from .kit import Db, add, asks_for_resync, data_of, group
 from .model import UPSETS, Trial
 from .models import Group, Rule, groups
 from .test_cascades import CHAIN, source_of
@@ -107,6 +107,36 @@ def test_a_truncation_on_another_node_empties_the_caches(nodes, memory_connect):
     wait_until(lambda: data_of(watch) == {"1": group()})
 
 
+def test_relays_on_every_node_vouch_for_each_other_with_no_conflict(cluster, nodes):
+    def conflicts():
+        names = "('wsrep_local_cert_failures', 'wsrep_local_bf_aborts')"
+        return [
+            node.execute(f"SHOW STATUS WHERE variable_name IN {names}") for node in cluster.nodes
+        ]
+
+    def restart_again_and_again(node):
+        for _ in range(10):
+            inspection = _inspector.Inspection(node.transactions(groups))
+            inspection.run(takes_over=True)
+            if node is nodes[0]:
+                steady.run()
+            inspection.hand_over()
+
+    store = nodes[0].install().store(groups)
+    steady = _inspector.Inspection(store)
+    steady.run()
+    assert asks_for_resync(store)
+    before = conflicts()
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(restart_again_and_again, nodes))
+    assert not asks_for_resync(store)
+    assert conflicts() == before
+    nodes[1].commit("TRUNCATE rules")
+    _inspector.Inspection(nodes[2].transactions(groups)).run(takes_over=True)
+    steady.run()
+    assert asks_for_resync(store)
+
+
 def test_a_cascade_on_one_node_misses_no_row_that_another_inserts_beside_it(nodes):
     def attempt(node, statement):
         together.wait()
@@ -138,17 +168,10 @@ def test_a_cascade_on_one_node_misses_no_row_that_another_inserts_beside_it(node
 
 
 def test_installers_on_every_node_at_once_do_not_hang_the_cluster(nodes):
-    def install(node):
-        try:
-            sql.install(node.engine, groups)
-        except ConfigError as error:  # Another node's DDL has aborted its look at the catalog.
-            assert "try again" in str(error)
-
     Group.metadata.create_all(nodes[0].engine)
     with ThreadPoolExecutor(3) as pool:
         for _ in range(5):
-            list(pool.map(install, nodes))
-            sql.install(nodes[0].engine, groups)
+            list(pool.map(lambda node: sql.install(node.engine, groups), nodes))
             nodes[2].check(groups)
             sql.uninstall(nodes[0].engine, groups)
 

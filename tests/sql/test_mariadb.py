@@ -16,6 +16,7 @@ from pyamqprpc._cli import main
 from pyamqprpc.sql import _mysql
 from pyamqprpc.sql._backend import VERSION
 from pyamqprpc.sql._inspector import Inspection
+from pyamqprpc.testing._ports import LOOPBACK, reserve_port
 from tests.kit import wait_until
 from tests.kit.mariadb import MariaDB
 from tests.manual import example
@@ -42,7 +43,7 @@ on_both_drivers = on(*MYSQL_DRIVERS)
 def test_the_statements_of_this_version_stay_as_they_are():
     """Databases hold them. A change needs a new VERSION, and statements that upgrade to it."""
     text = repr(sql.ddl(mysql.dialect(), ports, groups))
-    assert (VERSION, hashlib.sha256(text.encode()).hexdigest()[:12]) == (2, "494b9ec76ed1")
+    assert (VERSION, hashlib.sha256(text.encode()).hexdigest()[:12]) == (2, "66ed36e82b69")
 
 
 # What fires no trigger
@@ -87,7 +88,7 @@ def test_a_truncation_behind_a_lock_causes_a_resync(db, resyncs):
 def test_relays_to_which_the_catalog_gives_other_times_come_to_rest(db, resyncs):
     """It does on two nodes of a cluster, and here in two time zones."""
     engine = db.new_engine(connect_args={"init_command": "SET time_zone = '+05:00'"})
-    other = Inspection(db.store(groups, engine))
+    other = Inspection(db.transactions(groups, engine))
     other.run()
     resyncs()
     other.run()
@@ -100,6 +101,7 @@ def test_a_locked_table_causes_no_resync_of_another_source(db):
     database = installed(db, source).database
     taps = db.store(groups).taps
     before = database.look(taps)
+    assert before.is_complete
     db.begin("LOCK TABLES things WRITE")
     assert database.look(taps) == database.look(taps) == before
 
@@ -158,6 +160,75 @@ def test_a_restore_without_our_procedure_fails_no_writer_and_is_refused_until_an
     sql.install(db.engine, groups)
     db.check(groups)
     assert asks_for_resync(store)
+
+
+@pytest.fixture
+def relays_engine(db, mariadb):
+    """It is of a user who has only a relay's rights, and so cannot read the procedure's text."""
+    mariadb.add_user("relay", "SELECT, INSERT, UPDATE, DELETE, TRIGGER, EXECUTE")
+    return sa.create_engine(mariadb.url(user="relay"), poolclass=sa.NullPool)
+
+
+@on_mariadb
+@pytest.mark.parametrize(
+    ("kind", "old", "new"),
+    [
+        ("TRIGGER", "new_key <> ''", "new_key <> '31'"),
+        ("TRIGGER", "AFTER INSERT", "BEFORE INSERT"),
+        ("PROCEDURE", "(noted_type, noted_key,", "(noted_type, left(noted_key, 8),"),
+    ],
+)
+def test_an_edited_trigger_or_procedure_is_refused_until_an_install(
+    db, relays_engine, kind, old, new
+):
+    def make_anew(text):
+        db.commit(f"DROP {kind} {name}", text)
+
+    store = db.install(groups).store(groups)
+    name = "pyamqprpc_note"
+    if kind == "TRIGGER":
+        name = db.commit("SHOW TRIGGERS WHERE event = 'INSERT'")[0][0]
+    text = db.commit(f"SHOW CREATE {kind} {name}")[0][2]
+    make_anew(text)  # as a restore does
+    db.check(groups, relays_engine)
+    make_anew(text.replace(old, new))
+    with pytest.raises(ConfigError, match=f"{name} .*edited.*run sql.install"):
+        db.check(groups, relays_engine)
+    sql.install(db.engine, groups)
+    db.check(groups, relays_engine)
+    assert asks_for_resync(store)
+
+
+@on_mariadb
+def test_a_check_asks_the_catalog_nothing_twice(db, mariadb):
+    inspection = Inspection(db.install().store(ports))
+    inspection.run()
+    db.callback(mariadb.execute, "SET GLOBAL general_log = OFF", "TRUNCATE mysql.general_log")
+    mariadb.execute("SET GLOBAL log_output = 'TABLE', GLOBAL general_log = ON")
+    inspection.run()
+    asked = mariadb.execute(
+        "SELECT argument FROM mysql.general_log "
+        "WHERE user_host LIKE 'app%' AND argument LIKE '%information_schema%'"
+    )
+    assert 0 < len(asked) == len(set(asked))
+
+
+@on_mariadb
+def test_a_table_that_ddl_holds_is_not_called_missing(db, mariadb):
+    if mariadb.is_mysql:
+        pytest.skip("MySQL's catalog does not open the table")
+    db.install()
+    reader = db.begin("SELECT * FROM rules")
+    # The rename takes `groups`, and then waits for `rules`.
+    there_and_back = "`groups` TO a, a TO `groups`, rules TO b, b TO rules"
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(db.commit, f"RENAME TABLE {there_and_back}")
+        try:
+            wait_until(lambda: "metadata lock" in str(db.commit("SHOW PROCESSLIST")))
+            with pytest.raises(sa.exc.OperationalError, match="Lock wait timeout"):
+                db.check(groups)
+        finally:
+            reader.rollback()
 
 
 # Values
@@ -270,7 +341,7 @@ def test_the_statements_of_ddl_serve_a_table_that_no_cascade_reaches(db):
     store = db.store(source)
     db.commit(add(Group, id=1))
     assert list(relayed(store)) == ["1"]
-    with pytest.raises(ConfigError, match="out of date on ports; run sql.install"):
+    with pytest.raises(ConfigError, match=r"on ports \(groups lacks a trigger.*run sql.install"):
         db.check(ports)
 
 
@@ -386,6 +457,49 @@ def test_a_read_only_server_is_refused_also_by_doctor(db, mariadb, capfd):
     assert "connect to the primary" in capfd.readouterr().out
 
 
+@pytest.mark.mariadb
+def test_a_replica_that_takes_writes_is_refused_until_it_is_promoted(mariadb):
+    """It is enough that the replica tries, so its source is a port at which nothing listens."""
+    with contextlib.ExitStack() as cleanup:
+        db = cleanup.enter_context(Db(mariadb.url())).install()
+        port = reserve_port(cleanup)
+        cleanup.callback(mariadb.execute, "STOP REPLICA", "RESET REPLICA ALL")
+        mariadb.execute("SET GLOBAL server_id = 2")
+        source = f"SOURCE_HOST = '{LOOPBACK}', SOURCE_PORT = {port}"
+        changes = [f"CHANGE MASTER {name} TO {source}" for name in ("", "'named'")]
+        changes = [change.replace("SOURCE_", "MASTER_") for change in changes]
+        start = "START ALL SLAVES"
+        promote = ["STOP ALL SLAVES", "RESET SLAVE ALL"]
+        if mariadb.is_mysql:
+            change = f"CHANGE REPLICATION SOURCE TO {source}"
+            changes = [change, f"{change} FOR CHANNEL 'named'"]
+            start = "START REPLICA"
+            promote = ["STOP REPLICA", "RESET REPLICA ALL"]
+        else:
+            cleanup.callback(mariadb.execute, "STOP ALL SLAVES", "RESET SLAVE 'named' ALL")
+        for change in changes:
+            mariadb.execute(change, start)
+            with pytest.raises(ConfigError, match="asynchronous replica.*connect to the primary"):
+                wait_until(lambda: db.check(groups))
+            mariadb.execute(*promote)
+            db.check(groups)
+
+
+@pytest.mark.mariadb
+def test_group_replication_with_several_primaries_is_refused(mariadb):
+    if not mariadb.is_mysql:
+        pytest.skip("only MySQL has it")
+    with Db(mariadb.url()) as db:
+        db.install()
+        mariadb.execute("INSTALL PLUGIN group_replication SONAME 'group_replication.so'")
+        db.callback(mariadb.execute, "UNINSTALL PLUGIN group_replication")
+        mariadb.execute(f"SET GLOBAL group_replication_group_name = '{A}'")
+        db.check(groups)
+        mariadb.execute("SET GLOBAL group_replication_single_primary_mode = OFF")
+        with pytest.raises(ConfigError, match="several primaries.*single-primary mode"):
+            db.check(groups)
+
+
 @on_both_drivers
 def test_a_relay_needs_the_rights_that_the_manual_lists_and_a_writer_none(db, mariadb):
     def engine_with(*rights):
@@ -430,7 +544,7 @@ def test_an_uninstall_that_lacks_a_right_changes_nothing(db, mariadb, more):
         sql.uninstall(relay, groups)
     db.check(groups)
     sql.uninstall(db.engine, groups)
-    assert db.commit("SHOW PROCEDURE STATUS WHERE db = 'app'") == []
+    assert db.commit("SELECT 1 FROM information_schema.routines WHERE routine_schema = 'app'") == []
 
 
 @pytest.mark.mariadb

@@ -69,7 +69,7 @@ def test_a_backlog_of_many_batches_is_relayed_by_two_relays(db, fleet, amqp_conn
     db.commit("UPDATE groups SET name = 'new'")
     wait_until(lambda: list(data_of(watch).values()) == [group(name="new")] * 100)
     wait_until(lambda: db.count("notes") == 0)
-    assert {each.revision for each in watch.snapshot().values()} == {3 + db.start_shift}
+    assert {each.revision for each in watch.snapshot().values()} == {3}
     assert fleet.resyncs() == 0
 
 

@@ -7,6 +7,7 @@ import random
 import re
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import sqlalchemy as sa
@@ -28,8 +29,8 @@ from pyamqprpc.sql._joins import Column, Node, name_of, table_of
 from pyamqprpc.sql._keys import KeyColumns
 from pyamqprpc.sql._taps import Tap, object_name
 
-from . import catalog, triggers, values
-from .lookout import BEGIN_SNAPSHOT, LOCK_WAIT_TIMEOUT, SnapshotLookout
+from . import catalog, errors, triggers, values
+from .lookout import BEGIN_SNAPSHOT, SnapshotLookout
 from .triggers import KEY_TYPE, NEW_NOTE, PROCEDURE, TYPE_TYPE, CascadeWriter, TableWriter, Trigger
 
 LOCK_PATIENCE = 30.0  # For so many seconds, an installer tries again to get a table's lock.
@@ -41,15 +42,9 @@ DELETE_AT_ONCE = 2000  # So many notes of the longest kind fit in the smallest u
 IDLE_LIMIT = 60
 FOLD_IDLE_LIMIT = 10
 
-# These are the server's error numbers.
-DUPLICATE_KEY = 1062  # An installer gets it while another has the lease.
-DEADLOCK = 1213  # Galera also gives it to the loser of a conflict between nodes.
-TABLE_REBUILT = 1412  # The table is newer than the snapshot.
-UNTRUSTED_CREATOR = 1419
-DENIED = (1044, 1142, 1143, 1227, 1370)
-
 _INSTALL_LOCK = "left(concat('pyamqprpc ', database()), 64)"  # Locks belong to the whole server.
 _TARGET = re.compile(r" ON (`.*`) FOR EACH ROW\n|^DROP TRIGGER IF EXISTS (\S+)")
+_NEEDS_LEASE = re.compile(r"(CREATE|DROP) TRIGGER |CREATE (PROCEDURE|FUNCTION) ")
 
 # These drop nothing, but fail for a user who could not end an uninstall. DDL cannot be rolled back.
 _TRY_RIGHTS_TO_DROP = (
@@ -67,6 +62,8 @@ class MySQL(HexKeys):
 
     drivers = ("pymysql", "mysqldb")
     prefix = "pyamqprpc_"
+    our_tables = (*OUR_TABLES, "roster")
+    ddl_disturbs_catalog = True
     pads_char = False
     recycle_after = IDLE_LIMIT // 2
     types_depend_on_server = True  # MariaDB has a type for UUIDs since 10.7.
@@ -112,10 +109,10 @@ class MySQL(HexKeys):
         run(connection, f"SET innodb_lock_wait_timeout = {seconds}", "START TRANSACTION")
 
     def is_busy(self, error: BaseException) -> bool:
-        return _number(error) in (LOCK_WAIT_TIMEOUT, DEADLOCK, TABLE_REBUILT)
+        return errors.number(error) in errors.BUSY
 
     def is_denied(self, error: BaseException) -> bool:
-        return _number(error) in DENIED
+        return errors.number(error) in errors.DENIED
 
     @contextlib.contextmanager
     def excluding_installers(self, connection: sa.Connection) -> Iterator[None]:
@@ -153,7 +150,7 @@ class MySQL(HexKeys):
         So an installer first takes a lease: a row of ``revisions`` with no type, which says when it
         began. Only one node can commit that row.
         """
-        if not (any(map(_TARGET.search, step)) and catalog.is_galera(connection)):
+        if not (any(map(_NEEDS_LEASE.match, step)) and catalog.is_galera(connection)):
             yield
             return
         now = self.clock_microseconds
@@ -173,9 +170,9 @@ class MySQL(HexKeys):
             try:
                 return run(connection, statement, "COMMIT")
             except sa.exc.DBAPIError as error:
-                if _number(error) == UNTRUSTED_CREATOR:
+                if errors.number(error) == errors.UNTRUSTED_CREATOR:
                     raise ConfigError("; ".join(catalog.UNTRUSTED)) from error
-                if not self.is_busy(error) and _number(error) != DUPLICATE_KEY:
+                if not self.is_busy(error) and errors.number(error) != errors.DUPLICATE_KEY:
                     raise
                 run(connection, "ROLLBACK")
                 if monotonic() > deadline:
@@ -188,7 +185,7 @@ class MySQL(HexKeys):
     def has_tables(self, connection: sa.Connection) -> bool:
         if not catalog.created(connection, "pyamqprpc_version"):
             return False
-        return bool(query(connection, "SELECT 1 FROM pyamqprpc_version").all())
+        return catalog.has_rows(connection, "pyamqprpc_version")
 
     def create_tables(self) -> Step:
         """Galera needs a primary key in each. No two writers' notes share one, so none conflict."""
@@ -204,6 +201,9 @@ class MySQL(HexKeys):
             f"notes ({key}, note binary(16) NOT NULL DEFAULT ({NEW_NOTE}), "
             "noted_at datetime(6) NOT NULL DEFAULT (utc_timestamp(6)), "
             "PRIMARY KEY (type, id, note))",
+            f"roster (type {TYPE_TYPE} NOT NULL, relay varchar(32) NOT NULL, "
+            "token varchar(32) NOT NULL, state varchar(8) NOT NULL, vouched mediumtext NOT NULL, "
+            "posted_at bigint NOT NULL, PRIMARY KEY (type, relay))",
         ]
         options = "ENGINE = InnoDB ROW_FORMAT = DYNAMIC CHARACTER SET ascii"
         return [
@@ -214,21 +214,21 @@ class MySQL(HexKeys):
         ]
 
     def drop_tables(self) -> Step:
-        tables = ", ".join(self.prefix + name for name in OUR_TABLES)
-        return [f"DROP PROCEDURE IF EXISTS {PROCEDURE}", f"DROP TABLE IF EXISTS {tables}"]
+        tables = ", ".join(self.prefix + name for name in self.our_tables)
+        return [*triggers.DROP_ROUTINES, f"DROP TABLE IF EXISTS {tables}"]
 
     def create_tap(self, type: str, tap: Tap, connection: sa.Connection | None) -> Step:
         """Only a connection can tell which cascades there are. It leaves good triggers alone."""
-        installed: dict[str, str] = {}
+        step: Step = []
         if connection is None:
+            step += triggers.CREATE_ROUTINES
             wanted = TableWriter(self, type, tap).triggers(None)
         else:
-            wanted, installed = self._triggers(connection, type, tap)
-        step = []
-        if connection is None or not catalog.procedure_created(connection, PROCEDURE):
-            step.append(triggers.CREATE_PROCEDURE)
+            if not _has_routines(connection):
+                step += [*triggers.DROP_ROUTINES, *triggers.CREATE_ROUTINES]
+            wanted = self._triggers(connection, type, tap)
         for trigger in wanted:
-            if trigger.signature in installed.get(trigger.name, ""):
+            if connection and trigger.is_best(catalog.triggers(connection, trigger.table)):
                 continue
             step.append(f"DROP TRIGGER IF EXISTS {trigger.name}")
             step.append(
@@ -238,17 +238,21 @@ class MySQL(HexKeys):
         return step
 
     def has_tap(self, connection: sa.Connection, type: str, tap: Tap) -> bool:
-        wanted, installed = self._triggers(connection, type, tap)
-        for trigger in wanted:
-            if trigger.name not in installed:  # The catalog hides it from a user with no right.
+        return not self.tap_defect(connection, type, tap)
+
+    def tap_defect(self, connection: sa.Connection, type: str, tap: Tap) -> str:
+        """The catalog hides triggers and routines from a user with no right, so it probes too."""
+        for trigger in self._triggers(connection, type, tap):
+            if defect := trigger.defect(catalog.triggers(connection, trigger.table)):
                 _probe(connection, f"SHOW CREATE TRIGGER {trigger.name}")
-        if not catalog.procedure_created(connection, PROCEDURE):
+                return defect
+        if not _has_routines(connection):
             _probe(connection, f"CALL {PROCEDURE}()")  # With no arguments, it cannot run.
-            return False
-        return all(each.essence_digest in installed.get(each.name, "") for each in wanted)
+            return f"the routine {PROCEDURE} or {triggers.TEXT_FUNCTION} is missing or edited"
+        return ""
 
     def has_any_tap(self, connection: sa.Connection) -> bool:
-        return bool(catalog.triggers(connection, self.prefix))
+        return any(name.startswith(self.prefix) for name in catalog.triggers(connection))
 
     def can_improve_tap(self, connection: sa.Connection, type: str, tap: Tap) -> bool:
         return bool(self.create_tap(type, tap, connection))
@@ -258,30 +262,26 @@ class MySQL(HexKeys):
     ) -> list[Step]:
         if connection is None:  # No statement finds triggers by a pattern. They only cost time.
             return []
-        others = set(catalog.triggers(connection, f"{object_name(type)}_"))
+        prefix = f"{object_name(type)}_"
+        others = {name for name in catalog.triggers(connection) if name.startswith(prefix)}
         for tap in kept:
-            wanted, _ = self._triggers(connection, type, tap)
-            others -= {trigger.name for trigger in wanted}
+            others -= {trigger.name for trigger in self._triggers(connection, type, tap)}
         step = [f"DROP TRIGGER IF EXISTS {self.quote(name)}" for name in sorted(others)]
         if not step:
             return []
         is_uninstall = not kept
         return [[*_TRY_RIGHTS_TO_DROP, *step]] if is_uninstall else [step]
 
-    def _triggers(
-        self, connection: sa.Connection, type: str, tap: Tap
-    ) -> tuple[list[Trigger], dict[str, str]]:
-        """The triggers that the tap needs as the tables are now, and the bodies that it has."""
+    def _triggers(self, connection: sa.Connection, type: str, tap: Tap) -> list[Trigger]:
+        """The triggers that the tap needs as the tables are now."""
         above = CascadeWriter(self, type, tap, catalog.isolation_variable(connection))
-        wanted = [
+        return [
             *TableWriter(self, type, tap).triggers(catalog.columns(connection, tap.table)),
             *above.triggers(catalog.keys_above(connection, tap.table)),
         ]
-        installed: dict[str, str] = {}
-        for table in {trigger.table for trigger in wanted}:
-            found = catalog.triggers(connection, tap.name(type), table)
-            installed |= {name: trigger.body for name, trigger in found.items()}
-        return wanted, installed
+
+    def examining(self, connection: sa.Connection) -> AbstractContextManager[None]:
+        return catalog.remembering(connection)
 
     def server_faults(self, connection: sa.Connection) -> Iterator[Fault]:
         return catalog.server_faults(connection)
@@ -290,7 +290,7 @@ class MySQL(HexKeys):
         return catalog.installer_faults(connection)
 
     def columns_of(self, connection: sa.Connection, tap: Tap) -> Collection[str]:
-        if tap.schema and tap.schema != query(connection, "SELECT database()").scalar():
+        if tap.schema and tap.schema != catalog.database(connection):
             raise ConfigError(f"{tap} is not in the connection's database: connect to {tap.schema}")
         return [column.name for column in catalog.columns(connection, tap.table)]
 
@@ -300,7 +300,7 @@ class MySQL(HexKeys):
     def reader_faults(self, connection: sa.Connection, taps: Sequence[Tap]) -> Iterator[Fault]:
         yield from catalog.reader_faults(connection, [tap.table for tap in taps])
         if self.has_tables(connection):  # The catalog does not show the right to delete.
-            for table in ("notes", "revisions"):
+            for table in ("notes", "revisions", "roster"):
                 _probe(connection, f"EXPLAIN DELETE FROM pyamqprpc_{table} WHERE false")
 
     def join_faults(self, connection: sa.Connection, nodes: Sequence[Node]) -> Iterator[Fault]:
@@ -332,8 +332,9 @@ class MySQL(HexKeys):
         above = {key.parent for key in catalog.keys_above(connection, tap.table)}
         parts: list[object] = [str(catalog.procedure_created(connection, PROCEDURE))]
         for table in sorted({tap.table, *above}):
-            found = catalog.triggers(connection, tap.name(type), table)
-            parts.append(sorted((name, str(trigger.created)) for name, trigger in found.items()))
+            found = catalog.triggers(connection, table)
+            ours = sorted(name for name in found if name.startswith(tap.name(type)))
+            parts.append([(name, str(found[name].created)) for name in ours])
             parts.append(str(catalog.created(connection, table)))
         parts += [column[:4] for column in catalog.columns(connection, tap.table)]
         return repr(parts)
@@ -393,12 +394,19 @@ class MySQL(HexKeys):
         return f"concat({', '.join(texts)})"
 
 
+def _has_routines(connection: sa.Connection) -> bool:
+    if not catalog.procedure_created(connection, PROCEDURE):
+        return False
+    text = catalog.result_of(connection, triggers.TEXT_FUNCTION)
+    return str(text).strip() == triggers.PROCEDURE_TEXT
+
+
 def _probe(connection: sa.Connection, statement: str) -> None:
     """Raise only if the user has no right to the statement."""
     try:
         run(connection, statement)
     except sa.exc.DBAPIError as error:
-        if _number(error) in DENIED or error.connection_invalidated:
+        if errors.number(error) in errors.DENIED or error.connection_invalidated:
             raise
 
 
@@ -407,11 +415,6 @@ def _stored(connection: sa.Connection, column: Column) -> catalog.StoredColumn:
         if each.name == column.name:
             return each
     raise ConfigError(f"there is no column {name_of(column)}")
-
-
-def _number(error: BaseException) -> object:
-    """The server's number for an error."""
-    return next(iter(getattr(getattr(error, "orig", None), "args", ())), None)
 
 
 def _table_behind(statement: str) -> str:

@@ -3,14 +3,16 @@
 A query names one table wherever it can, since MariaDB otherwise opens every table of the database.
 """
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from pyamqprpc.sql._backend import Fault, query
+from pyamqprpc.sql._backend import Fault
 from pyamqprpc.sql._taps import Tap
 
+from . import errors
 from .cascades import ACTIONS, ForeignKey
 
 OLDEST_MARIADB = (10, 6)  # It is the first with JSON_TABLE.
@@ -33,7 +35,9 @@ _TYPES_OF_FORM = {
     "uuid": {"uuid"},
 }
 
-_WRITTEN = ("notes", "revisions", "sources")  # These are our tables to which a relay writes.
+_WRITTEN = ("notes", "revisions", "roster", "sources")  # A relay writes to these tables of ours.
+
+_REMEMBERED = "pyamqprpc.catalog"  # It is a key of a connection's `info`.
 
 _THIS_TABLE = "table_schema = database() AND table_name = :table"
 
@@ -55,10 +59,38 @@ class StoredColumn(NamedTuple):
         return self.kind in _TYPES_OF_FORM[form] and "zerofill" not in self.type
 
 
+class StoredTable(NamedTuple):
+    name: str
+    #: Such as ``BASE TABLE``.
+    kind: str
+    engine: str | None
+    #: Words such as ``partitioned``.
+    options: str
+    #: When it was made, or last altered.
+    created: object
+
+
 class StoredTrigger(NamedTuple):
-    table: str
+    #: Such as ``AFTER INSERT``.
+    event: str
+    #: Of a table's triggers for one event, those with lower numbers run first.
+    order: int
     body: str
     created: object
+
+
+@contextlib.contextmanager
+def remembering(connection: sa.Connection) -> Iterator[None]:
+    """In the block, each query of this module runs only once. It may lie within another."""
+    info = connection.info
+    if _REMEMBERED in info:
+        yield
+        return
+    info[_REMEMBERED] = {}
+    try:
+        yield
+    finally:
+        info.pop(_REMEMBERED, None)
 
 
 def is_mariadb(connection: sa.Connection) -> bool:
@@ -74,8 +106,15 @@ def isolation_variable(connection: sa.Connection) -> str:
 
 
 def is_galera(connection: sa.Connection) -> bool:
-    found = query(connection, "SHOW GLOBAL VARIABLES LIKE 'wsrep_on'").all()
-    return any(value == "ON" for _, value in found)
+    return _cluster_settings(connection).get("wsrep_on") == "ON"
+
+
+def _cluster_settings(connection: sa.Connection) -> dict[str, str]:
+    """A server has only those of the plugins that it has loaded."""
+    text = """
+        SHOW GLOBAL VARIABLES WHERE variable_name IN
+            ('wsrep_on', 'group_replication_group_name', 'group_replication_single_primary_mode')"""
+    return dict(map(tuple, _rows(connection, text)))
 
 
 def server_faults(connection: sa.Connection) -> Iterator[Fault]:
@@ -95,12 +134,56 @@ def server_faults(connection: sa.Connection) -> Iterator[Fault]:
         yield Fault(
             "the server is read-only, as a replica that may lag is", "connect to the primary"
         )
+    elif version >= oldest:
+        yield from _replica_faults(connection)
     if server.logs_statements:
         cause = "binlog_format is STATEMENT, under which a relay cannot delete its notes"
         yield Fault(cause, "set it to ROW or MIXED")
     for mode in _UNKNOWN_MODES:
         if mode in server.modes.split(","):
             yield Fault(f"sql_mode has {mode}", "take it out for this connection")
+
+
+def _replica_faults(connection: sa.Connection) -> Iterator[Fault]:
+    """What shows that a server which takes writes may lag behind another that does.
+
+    The secondaries of a group with a single primary are read-only, and are refused for that.
+    """
+    if _applies_a_log(connection):
+        cause = "the server is an asynchronous replica, which may lag"
+        cure = "connect to the primary, or if this is it, run STOP REPLICA and RESET REPLICA ALL"
+        yield Fault(cause, cure)
+    settings = _cluster_settings(connection)
+    is_in_group = settings.get("group_replication_group_name")
+    if is_in_group and settings["group_replication_single_primary_mode"] == "OFF":
+        cause = "the server is in a Group Replication with several primaries, where it may lag"
+        yield Fault(cause, "use single-primary mode, and connect to the primary")
+
+
+def _applies_a_log(connection: sa.Connection) -> bool:
+    """``SHOW REPLICA STATUS`` needs a global right, and these signs need none.
+
+    A replica that has been stopped gives no sign, and looks like one that has been promoted.
+    """
+    if is_mariadb(connection):
+        [(_, running)] = _rows(connection, "SHOW GLOBAL STATUS LIKE 'Slaves_running'")
+        return int(running) > 0
+    # This gives null unless the server applies a log of that name, which is most likely its own.
+    text = """
+        SELECT source_pos_wait(
+            concat(coalesce(substring_index(@@log_bin_basename, '/', -1), 'binlog'), '.000001'),
+            4, 0.01)"""
+    try:
+        return _rows(connection, text)[0][0] is not None
+    except sa.exc.DBAPIError as error:
+        if errors.number(error) != errors.SEVERAL_CHANNELS:
+            raise
+        return True
+
+
+def database(connection: sa.Connection) -> str | None:
+    name: str | None = _rows(connection, "SELECT database()")[0][0]
+    return name
 
 
 def installer_faults(connection: sa.Connection) -> Iterator[Fault]:
@@ -121,11 +204,15 @@ def columns(connection: sa.Connection, table: str) -> list[StoredColumn]:
     return [StoredColumn(*row) for row in _rows(connection, text, table=table)]
 
 
-def table_faults(connection: sa.Connection, tap: Tap) -> Iterator[Fault]:
+def _tables(connection: sa.Connection, table: str) -> list[StoredTable]:
     text = f"""
-        SELECT table_name, table_type, engine, create_options
+        SELECT table_name, table_type, engine, create_options, create_time
         FROM information_schema.tables WHERE {_THIS_TABLE}"""
-    for name, kind, engine, options in _rows(connection, text, table=tap.table):
+    return [StoredTable(*row) for row in _rows(connection, text, table=table)]
+
+
+def table_faults(connection: sa.Connection, tap: Tap) -> Iterator[Fault]:
+    for name, kind, engine, options, _ in _tables(connection, tap.table):
         if kind != "BASE TABLE":
             cause = f"{tap} is of the kind {kind}, whose changes our triggers cannot follow"
             yield Fault(cause, "name ordinary tables, with joins and where")
@@ -133,7 +220,8 @@ def table_faults(connection: sa.Connection, tap: Tap) -> Iterator[Fault]:
             cause = f"{tap} uses the storage engine {engine}, which shares no snapshot with InnoDB"
             yield Fault(cause, f"ALTER TABLE {tap} ENGINE = InnoDB")
         elif "partitioned" in options:
-            cause = f"{tap} has partitions, which can be emptied or exchanged unseen"
+            # An older snapshot reads the new rows with no error, and no time in the catalog moves.
+            cause = f"{tap} has partitions, and EXCHANGE PARTITION leaves no trace"
             yield Fault(cause, f"ALTER TABLE {tap} REMOVE PARTITIONING")
         elif name != tap.table:
             yield Fault(f"the server spells the table {tap} as {name}", "spell it so too")
@@ -158,7 +246,7 @@ def reader_faults(connection: sa.Connection, tables: Sequence[str]) -> Iterator[
             [(user, database)] = _rows(connection, "SELECT current_user(), database()")
             cure = (
                 f"grant it SELECT and TRIGGER on {database}.*, INSERT, UPDATE and DELETE on the "
-                "tables whose names begin with pyamqprpc_, and EXECUTE on pyamqprpc_note"
+                "tables whose names begin with pyamqprpc_, and EXECUTE on such routines"
             )
             yield Fault(f"the user {user} lacks rights on {table}", cure)
             return
@@ -221,23 +309,24 @@ def _indexes(connection: sa.Connection, table: str) -> dict[str, tuple[str, ...]
     return indexes
 
 
-def triggers(
-    connection: sa.Connection, prefix: str, table: str | None = None
-) -> dict[str, StoredTrigger]:
-    """Those whose names begin so, on one table or on any, and that the user may read."""
+def triggers(connection: sa.Connection, table: str | None = None) -> dict[str, StoredTrigger]:
+    """Those on one table or on any that the user may read, by name."""
     on_table = "AND event_object_table = :table" if table else ""
     text = f"""
-        SELECT trigger_name, event_object_table, action_statement, created
+        SELECT trigger_name, concat(action_timing, ' ', event_manipulation), action_order,
+            action_statement, created
         FROM information_schema.triggers
         WHERE event_object_schema = database() {on_table} AND action_statement IS NOT NULL"""
-    found = _rows(connection, text, table=table)
-    return {name: StoredTrigger(*rest) for name, *rest in found if name.startswith(prefix)}
+    return {name: StoredTrigger(*rest) for name, *rest in _rows(connection, text, table=table)}
 
 
 def created(connection: sa.Connection, table: str) -> object:
     """When the table was made, or last altered."""
-    text = f"SELECT max(create_time) FROM information_schema.tables WHERE {_THIS_TABLE}"
-    return _rows(connection, text, table=table)[0][0]
+    return next((each.created for each in _tables(connection, table)), None)
+
+
+def has_rows(connection: sa.Connection, table: str) -> bool:
+    return bool(_rows(connection, f"SELECT EXISTS (SELECT 1 FROM {table})")[0][0])
 
 
 def procedure_created(connection: sa.Connection, name: str) -> object:
@@ -248,5 +337,31 @@ def procedure_created(connection: sa.Connection, name: str) -> object:
     return _rows(connection, text, name=name)[0][0]
 
 
+def result_of(connection: sa.Connection, function: str) -> object:
+    """It is ``None`` if the function, or the user who made it, is missing."""
+    try:
+        return _rows(connection, f"SELECT {function}()")[0][0]
+    except sa.exc.DBAPIError as error:
+        if errors.number(error) not in (errors.NO_SUCH_ROUTINE, errors.NO_SUCH_DEFINER):
+            raise
+        return None
+
+
 def _rows(connection: sa.Connection, text: str, **values: object) -> Sequence[Any]:
-    return connection.execute(sa.text(text), values).all()
+    remembered: dict[object, Sequence[Any]] = connection.info.get(_REMEMBERED, {})
+    key = (text, *values.items())
+    if key not in remembered:
+        rows = connection.execute(sa.text(text), values).all()
+        if not rows:
+            _raise_if_skipped(connection, text)
+        remembered[key] = rows
+    return remembered[key]
+
+
+def _raise_if_skipped(connection: sa.Connection, text: str) -> None:
+    """MariaDB leaves out a table that DDL holds, with only a warning, as if it did not exist."""
+    if not is_mariadb(connection):
+        return
+    for _, number, message in connection.exec_driver_sql("SHOW WARNINGS").all():
+        if number in errors.BUSY:
+            raise sa.exc.OperationalError(text, None, Exception(number, message))

@@ -12,12 +12,14 @@ from typing import Any
 import sqlalchemy as sa
 
 from pyamqprpc.sql._backend import Lookout
+from pyamqprpc.sql._vigil import Sighting
+
+from .errors import LOCK_WAIT_TIMEOUT
 
 BEGIN_SNAPSHOT = (
     "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ",
     "START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY",
 )
-LOCK_WAIT_TIMEOUT = 1205
 
 _HAS_SNAPSHOT = "pyamqprpc.has_snapshot"  # It is a key of a connection's `info`.
 
@@ -25,8 +27,8 @@ _HAS_SNAPSHOT = "pyamqprpc.has_snapshot"  # It is a key of a connection's `info`
 class SnapshotLookout(Lookout):
     """Two connections take turns, so that the next snapshot begins before the last is tried.
 
-    A snapshot holds no lock while it waits. If it has been lost with its connection, any table may
-    have been emptied. Any thread may use this, and ``_lock`` guards the rest.
+    A snapshot holds no lock while it waits. If it has been lost with its connection, that is a gap.
+    Any thread may use this, and ``_lock`` guards the rest.
     """
 
     def __init__(self, new_pool: Callable[[], sa.Pool], error: type[Exception]) -> None:
@@ -35,12 +37,14 @@ class SnapshotLookout(Lookout):
         self._pools = [new_pool(), new_pool()]
         #: The driver's base class for errors.
         self._error = error
+        #: How many looks have found no snapshot to try.
+        self._gaps = 0
         #: For each table, how often it may have been emptied.
         self._alarms: dict[str, int] = {}
         #: The tables that were locked at the last look.
         self._locked: set[str] = set()
 
-    def look(self, tables: Sequence[str]) -> list[int]:
+    def look(self, tables: Sequence[str]) -> Sighting:
         with self._lock:
             for table in tables:
                 self._alarms.setdefault(table, 0)
@@ -49,13 +53,21 @@ class SnapshotLookout(Lookout):
             self._pools = [new, old]
             # A locked table takes a second to try, which only its own sources should pay.
             left_out = self._locked - set(tables)
-            emptied, locked = self._try_snapshot(old, self._alarms.keys() - left_out)
-            locked |= left_out
-            # A table cannot be tried while it is locked, so that is an alarm at each end.
-            for table in emptied | (locked ^ self._locked):
-                self._alarms[table] += 1
-            self._locked = locked
-            return [self._alarms[table] for table in tables]
+            errors = self._try_snapshot(old, self._alarms.keys() - left_out)
+            if errors is None:
+                self._gaps += 1
+            else:
+                self._raise_alarms(errors, left_out)
+            alarms = [self._alarms[table] for table in tables]
+            return Sighting(self._gaps, alarms, is_complete=self._locked.isdisjoint(tables))
+
+    def _raise_alarms(self, errors: dict[str, object], left_out: set[str]) -> None:
+        locked = left_out | {table for table, code in errors.items() if code == LOCK_WAIT_TIMEOUT}
+        emptied = {table for table, code in errors.items() if code} - locked
+        # A table cannot be tried while it is locked, so that is an alarm at each end.
+        for table in emptied | (locked ^ self._locked):
+            self._alarms[table] += 1
+        self._locked = locked
 
     def _begin_snapshot(self, pool: sa.Pool) -> None:
         """SQLAlchemy's own ``Connection`` would roll it back, so this uses the driver's."""
@@ -66,17 +78,16 @@ class SnapshotLookout(Lookout):
         except self._error as error:
             raise sa.exc.OperationalError(None, None, error) from error
 
-    def _try_snapshot(self, pool: sa.Pool, tables: set[str]) -> tuple[set[str], set[str]]:
-        """The tables that may have been emptied since it began, and those that are locked."""
+    def _try_snapshot(self, pool: sa.Pool, tables: set[str]) -> dict[str, object] | None:
+        """The error, if any, of reading each table. It is ``None`` if the snapshot is lost."""
         with contextlib.suppress(self._error), self._connection(pool) as connection:
             if connection.info.pop(_HAS_SNAPSHOT, False):
                 errors = {}
                 if self._error_of_reading(connection, tables):
                     errors = {each: self._error_of_reading(connection, [each]) for each in tables}
                 connection.rollback()
-                locked = {table for table, code in errors.items() if code == LOCK_WAIT_TIMEOUT}
-                return {table for table, code in errors.items() if code} - locked, locked
-        return tables, set()
+                return errors
+        return None
 
     def _error_of_reading(self, connection: Any, tables: Collection[str]) -> object:
         reads = ", ".join(f"(SELECT 1 FROM {table} LIMIT 1)" for table in tables)

@@ -7,7 +7,7 @@ can reach that one. All of them add their notes through one procedure.
 import hashlib
 import re
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from pyamqprpc._push.events import MAX_TYPE_BYTES
@@ -17,7 +17,7 @@ from pyamqprpc.sql._taps import MAX_NOTE_CHARS, Tap
 
 from . import cascades
 from .cascades import Effect, ForeignKey
-from .catalog import StoredColumn
+from .catalog import StoredColumn, StoredTrigger
 
 KEY_TYPE = f"varchar({8 * MAX_NOTE_CHARS}) CHARACTER SET ascii COLLATE ascii_bin"
 TYPE_TYPE = f"varchar({MAX_TYPE_BYTES}) CHARACTER SET utf8mb4 COLLATE utf8mb4_bin"
@@ -28,10 +28,25 @@ NEW_NOTE = "unhex(replace(uuid(), '-', ''))"
 # No trigger may name the table of notes itself. LOCK TABLES opens a table once for each trigger or
 # procedure that names it, and MariaDB takes a spare copy for one in use and fails the write (1442).
 PROCEDURE = "pyamqprpc_note"
-CREATE_PROCEDURE = (
-    f"CREATE PROCEDURE IF NOT EXISTS {PROCEDURE} (noted_type {TYPE_TYPE}, noted_key {KEY_TYPE}) "
-    "MODIFIES SQL DATA SQL SECURITY INVOKER "
+PROCEDURE_TEXT = (
     f"INSERT INTO pyamqprpc_notes (type, id, note) VALUES (noted_type, noted_key, {NEW_NOTE})"
+)
+
+# The catalog shows a procedure's text only to the user who made it. This function shows it to a
+# relay with another user.
+TEXT_FUNCTION = "pyamqprpc_note_text"
+
+DROP_ROUTINES = (
+    f"DROP FUNCTION IF EXISTS {TEXT_FUNCTION}",
+    f"DROP PROCEDURE IF EXISTS {PROCEDURE}",
+)
+CREATE_ROUTINES = (
+    f"CREATE PROCEDURE IF NOT EXISTS {PROCEDURE} (noted_type {TYPE_TYPE}, noted_key {KEY_TYPE}) "
+    f"MODIFIES SQL DATA SQL SECURITY INVOKER {PROCEDURE_TEXT}",
+    f"CREATE FUNCTION IF NOT EXISTS {TEXT_FUNCTION} () RETURNS longtext CHARACTER SET utf8mb4 "
+    "READS SQL DATA SQL SECURITY DEFINER "
+    "RETURN (SELECT max(routine_definition) FROM information_schema.routines "
+    f"WHERE routine_schema = database() AND routine_name = '{PROCEDURE}')",
 )
 
 # A dump has the triggers, but by default no procedures. Without ours, a write goes through with no
@@ -47,6 +62,14 @@ _OUTDATED = "1054, 1146, 1176, 1241, 1267, 1270, 1271, 4078, 4079"
 _CANNOT_LOCK = "1442"
 
 _INDEX_HINT = re.compile(r" FORCE INDEX \(`(?:[^`]|``)*`\)")
+
+# A trigger begins with the digests of its essence and of the rest of its own text.
+_SIGNED = re.compile(
+    r"BEGIN\s+DECLARE signature char\(33\) DEFAULT '(\w+) (\w+)';(.*)END", re.DOTALL
+)
+
+# The catalog gives a text back without the character sets of its literals, and may quote otherwise.
+_NOT_KEPT = re.compile(r"_utf8mb4|[`\\]")
 
 
 class Trigger(NamedTuple):
@@ -64,14 +87,33 @@ class Trigger(NamedTuple):
         return _digest(f"{self.event} {self.essence}")
 
     @property
-    def signature(self) -> str:
-        """It stands in the body, since the catalog does not give back the text as it was sent."""
-        return f"{self.essence_digest} {_digest(self.code)}"
-
-    @property
     def body(self) -> str:
-        signature = f"DECLARE signature char(33) DEFAULT '{self.signature}';"
-        return _block([signature, _WITHOUT_PROCEDURE, _block([self.code])]).removesuffix(";")
+        rest = _indented([_WITHOUT_PROCEDURE, _block([self.code])])
+        signature = f"{self.essence_digest} {_text_digest(self.event, rest)}"
+        return f"BEGIN\n  DECLARE signature char(33) DEFAULT '{signature}';\n{rest}\nEND"
+
+    def defect(self, on_table: Mapping[str, StoredTrigger]) -> str:
+        """Why the table's triggers do not do this one's job. It is empty if they do."""
+        stored = on_table.get(self.name)
+        if stored is None:
+            return f"{self.table} lacks a trigger {self.event}"
+        signed = _SIGNED.fullmatch(stored.body.strip())
+        if not signed or signed[2] != _text_digest(stored.event, signed[3]):
+            return f"the trigger {self.name} on {self.table} has been edited"
+        if signed[1] != self.essence_digest:
+            return f"columns or cascading keys have changed at or below {self.table}"
+        # What a later trigger changes in the row, or moves below it, would cascade unseen.
+        for name, other in on_table.items():
+            is_later = other.event == self.event and other.order > stored.order
+            if is_later and self.event.startswith("BEFORE") and not name.startswith("pyamqprpc_"):
+                return f"your trigger {name} on {self.table} runs after ours, which must be last"
+        return ""
+
+    def is_best(self, on_table: Mapping[str, StoredTrigger]) -> bool:
+        """Whether the table has this very trigger, and not only one that does its job."""
+        if self.defect(on_table):
+            return False
+        return _as_kept(on_table[self.name].body) == _as_kept(self.body)
 
 
 class _TapSql:
@@ -161,6 +203,10 @@ class CascadeWriter(_TapSql):
     in between the two. A row's lock keeps out new children only if it is exclusive, and if they
     refer to the primary key. Otherwise it takes the locks on gaps, and below ``REPEATABLE READ``,
     which has none, a resync.
+
+    At ``REPEATABLE READ`` these reads also lock the gap before their rows, which the cascade does
+    not. A plain read would lock none, but would miss rows that are newer than the writer's
+    snapshot, and a trigger cannot change the level of isolation.
     """
 
     def __init__(self, backend: Backend, type: str, tap: Tap, isolation: str) -> None:
@@ -238,6 +284,7 @@ class CascadeWriter(_TapSql):
         """A ``FROM`` and a ``WHERE``. Any plan but the keys' indexes would lock other rows too.
 
         A temporary table that hides the real one seldom has that index, and then causes a resync.
+        Nothing else tells the two apart: the catalog shows only the real one, even to the writer.
         """
         tables = []
         conditions = []
@@ -314,6 +361,14 @@ def _block(lines: Sequence[str]) -> str:
 
 def _indented(lines: Sequence[str]) -> str:
     return textwrap.indent("\n".join(lines), "  ")
+
+
+def _as_kept(text: str) -> str:
+    return _NOT_KEPT.sub("", text).strip()
+
+
+def _text_digest(event: str, text: str) -> str:
+    return _digest(f"{event} {_as_kept(text)}")
 
 
 def _digest(text: str) -> str:

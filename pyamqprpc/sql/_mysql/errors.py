@@ -1,0 +1,18 @@
+"""The numbers of the server's errors."""
+
+DUPLICATE_KEY = 1062  # An installer gets it while another has the lease.
+LOCK_WAIT_TIMEOUT = 1205
+DEADLOCK = 1213  # Galera also gives it to the loser of a conflict between nodes.
+NO_SUCH_ROUTINE = 1305
+TABLE_REBUILT = 1412  # The table is newer than the snapshot.
+UNTRUSTED_CREATOR = 1419
+NO_SUCH_DEFINER = 1449
+SEVERAL_CHANNELS = 3079  # MySQL has a replication channel beside the one with no name.
+
+BUSY = (LOCK_WAIT_TIMEOUT, DEADLOCK, TABLE_REBUILT)
+DENIED = (1044, 1142, 1143, 1227, 1370)
+
+
+def number(error: BaseException) -> object:
+    """The server's number for an error that SQLAlchemy has raised."""
+    return next(iter(getattr(getattr(error, "orig", None), "args", ())), None)
