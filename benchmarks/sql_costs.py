@@ -105,7 +105,7 @@ class _Guest:
     """One release's relay, with a database of its own."""
 
     def __init__(self, rig, peer):
-        self._seconds = 4 * rig.options.seconds
+        self._seconds = 3 * rig.options.seconds
         self._database = Database(rig, ROWS, peer)
         self._relay = self._database.relay(rig.vhost())
         self._url = self._database.server.url(None)
