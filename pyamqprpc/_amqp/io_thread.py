@@ -29,6 +29,9 @@ _log = logs.AMQP
 
 #: How often a thread in ``pace`` looks whether the I/O thread has caught up.
 PACE_POLL = 0.001
+#: ``pace_burst`` pauses after this many commands, for just long enough to hand over the GIL.
+BURST = 100
+BURST_PAUSE = 0.00001
 #: How often a thread in ``wait_for`` looks for an outage or a close.
 SET_UP_POLL = 0.02
 
@@ -187,6 +190,17 @@ class IOThread:
                 return
             if self.stopped.wait(PACE_POLL):
                 return
+
+    def pace_burst(self) -> None:
+        """Like ``pace``, for a thread that may queue many messages without waiting for any.
+
+        For speed, it also lets the I/O thread write now and then. The broker can then work on the
+        start of a burst while the rest is being made.
+        """
+        waiting = len(self._commands)
+        if waiting and waiting % BURST == 0:
+            self.stopped.wait(BURST_PAUSE)
+        self.pace()
 
     def run(self, step: Callable[[Connection], Awaitable[T]]) -> Future[T]:
         """Have the I/O thread run a coroutine on the current connection.

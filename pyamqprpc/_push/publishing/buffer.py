@@ -174,8 +174,8 @@ class EventBuffer:
         if outcome is PublishOutcome.CONFIRMED:
             self._remove(message, self._confirmed)
             self._will.renew_soon()
-            # The test is there for speed: most events are confirmed while nobody flushes.
-            if self._flushes:
+            # For speed, flushes are looked at only when their events may all be confirmed.
+            if self._flushes and self._may_end_a_flush():
                 self._wake_flushers()
         else:
             if not self._notices.is_sending:
@@ -195,6 +195,12 @@ class EventBuffer:
     def _give_up(self, message: "_EventMessage", outcome: str) -> None:
         self._remove(message, self._published["event", outcome])
         self._notices.announce(message.number)
+
+    def _may_end_a_flush(self) -> bool:
+        """Both the messages and the flushes are in the order of their numbers."""
+        if not self._messages:
+            return True
+        return next(iter(self._messages)).number > next(iter(self._flushes.values())).last_number
 
     def _wake_flushers(self) -> None:
         oldest = self._oldest_unsettled()

@@ -79,7 +79,7 @@ class Outbox:
             buffer = self._open_buffer()
             buffer.io.enqueue(buffer.add, keys, body)
         buffer.io.wake()
-        buffer.io.pace()
+        buffer.io.pace_burst()
 
     def flush(self, timeout: float) -> bool:
         """Wait until all so far is confirmed and the last will is armed, and say if that is so."""

@@ -37,8 +37,8 @@ class Syncer:
     A pass is one resync or audit, from its start until every id has been checked. A walk is a job
     of the cache that visits every id, in steps.
 
-    The I/O thread runs all of this but ``_fetch``, which the pool's threads run. ``progress`` is
-    the condition of the bus's watches. Its lock guards the cache, and each fetch notifies it.
+    The I/O thread runs all of this but ``_fetch``, which the pool's threads run. ``lock`` is that
+    of the bus's watches, and guards the cache. Each fetch notifies ``progress``, their condition.
     """
 
     def __init__(
@@ -48,6 +48,7 @@ class Syncer:
         metrics: Metrics,
         route: Route,
         rules: WatchRules,
+        lock: "threading.RLock",
         progress: threading.Condition,
         reader: Reader,
         audit: float | None,
@@ -67,6 +68,7 @@ class Syncer:
         self._metrics = metrics
         self._rules = rules
         self._cache = rules.cache
+        self._lock = lock
         self._progress = progress
         self._reader = reader
         # With a model, the validator checks each update before the cache takes it.
@@ -145,7 +147,7 @@ class Syncer:
             self._validator.stop()
         self.pool.stop()
         self._metrics.forget(self)
-        with self._progress:
+        with self._lock:
             return self._cache.bindings() + self._cache.take_dropped()
 
     # What other threads ask
@@ -156,7 +158,7 @@ class Syncer:
         since = self._queue_stale_at()
         if self._validator:
             since = min(since, self._validator.busy_since + DOUBT_GRACE)
-        with self._progress:
+        with self._lock:
             since = min(since, self._cache.stale_since(), self.down_since or math.inf)
         return max(0, monotonic() - since)
 
@@ -166,25 +168,25 @@ class Syncer:
         return self.last_failure or "the fetch is still under way"
 
     def wake_waiters(self) -> None:
-        with self._progress:
+        with self._lock:
             self._progress.notify_all()
 
     # What the type's bindings ask and tell
 
     def bindings(self) -> list[Target]:
-        with self._progress:
+        with self._lock:
             return self._cache.bindings()
 
     def needs_binding(self, target: Target) -> bool:
-        with self._progress:
+        with self._lock:
             return self._cache.needs_binding(target)
 
     def take_unbound(self) -> list[Target]:
-        with self._progress:
+        with self._lock:
             return self._cache.schedule.take_unbound()
 
     def on_bound(self) -> None:
-        with self._progress:
+        with self._lock:
             self._cache.schedule.bound(monotonic())
         self.advance()
 
@@ -192,21 +194,21 @@ class Syncer:
         if self._was_up and cause:
             self.resync_begun(cause)
         self._was_up = True
-        with self._progress:
+        with self._lock:
             self.refusal = None
             self.down_since = None
             self._progress.notify_all()
         self.started_or_refused.set()
 
     def on_down(self) -> None:
-        with self._progress:
+        with self._lock:
             self.down_since = monotonic()
             self._cache.resync(self.down_since, rebind=True)
             self._progress.notify_all()
         self._schedule_walk()
 
     def on_refusal(self, error: ConfigError) -> None:
-        with self._progress:
+        with self._lock:
             self.refusal = error
             self._progress.notify_all()
         self.started_or_refused.set()
@@ -221,7 +223,7 @@ class Syncer:
     def _take_event(self, event: Event) -> None:
         if self._stopped:
             return
-        with self._progress:
+        with self._lock:
             is_current = self._cache.event(event.id, event.value, event.labels, monotonic())
         if not is_current:
             self._metrics.discarded["old_revision"].inc()
@@ -231,7 +233,7 @@ class Syncer:
     # Resyncs and audits
 
     def resync(self, reason: str, *, rebind: bool) -> None:
-        with self._progress:
+        with self._lock:
             self._cache.resync(monotonic(), rebind=rebind)
         self.resync_begun(reason)
 
@@ -244,7 +246,7 @@ class Syncer:
         self._pass_began = self._pass_began or now
         # The start of an audit is jittered already.
         if reason != "audit":
-            with self._progress:
+            with self._lock:
                 self._cache.schedule.delay_resync(self._start_time(reason, now), now)
         self.advance()
 
@@ -270,12 +272,12 @@ class Syncer:
     def _audit(self) -> None:
         self._schedule_audit()
         if not self.down_since:
-            with self._progress:
+            with self._lock:
                 self._cache.audit()
             self.resync_begun("audit")
 
     def _count_repairs(self) -> None:
-        with self._progress:
+        with self._lock:
             count = len(self._cache.repaired)
             self._cache.repaired.clear()
         if count:
@@ -289,7 +291,7 @@ class Syncer:
             self._walk_timer.set_in(WALK_PAUSE)
 
     def _continue_walk(self) -> None:
-        with self._progress:
+        with self._lock:
             if self._cache.walks:
                 self._cache.continue_walk()
             self._report_progress(monotonic())
@@ -303,7 +305,7 @@ class Syncer:
         cache = self._cache
         schedule = cache.schedule
         now = monotonic()
-        with self._progress:
+        with self._lock:
             query = schedule.next_query(now)
             dropped = cache.take_dropped()
             contradictions = cache.contradictions.take(now)
@@ -362,7 +364,7 @@ class Syncer:
         self._timeout_timer.cancel()
         if now < self._asked_at + self._timings.fetch_timeout / 2:
             self._timeout = self._timings.fetch_timeout
-        with self._progress:
+        with self._lock:
             if isinstance(answer, Answer):
                 self._cache.fetched(answer, now)
                 self._log_misfits(answer.misfits)
@@ -380,7 +382,7 @@ class Syncer:
         self._log_failure(query, error)
         # The source's own error comes as a `RemoteError`, or as it is from a watch's `fetch=`.
         raised = isinstance(error, RemoteError) or not isinstance(error, (Error, TimeoutError))
-        with self._progress:
+        with self._lock:
             self._cache.schedule.failed(now, raised=raised)
             self._report_progress(now)
 

@@ -93,7 +93,15 @@ class Watch(Generic[Data]):
             self._io = io
             self._event_queue = event_queue()
             self._syncer = Syncer(
-                io, self._timings, owner.metrics, route, self._rules, group.progress, reader, audit
+                io,
+                self._timings,
+                owner.metrics,
+                route,
+                self._rules,
+                group.lock,
+                group.progress,
+                reader,
+                audit,
             )
             self._rules.wake_syncer = functools.partial(io.soon, self._syncer.advance)
             if on_change is not None:

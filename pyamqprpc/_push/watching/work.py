@@ -201,7 +201,8 @@ class WorkQueue:
 
     def take(self, now: float) -> Work | None:
         """The work to run next, with its ``old`` and ``new`` filled in."""
-        self.advance(now)
+        if self._timers:
+            self.advance(now)
         while work := self._next_ready():
             id = work.id
             work.old = self._handled.get(id)
@@ -257,9 +258,9 @@ class WorkQueue:
             self.run_again(id, now)
 
     def _next_ready(self) -> Work | None:
-        lanes = [self._changed, self._again]
-        if self._served_changed:
-            lanes.reverse()
+        lanes = (self._changed, self._again)
+        if self._served_changed and self._again:
+            lanes = (self._again, self._changed)
         for lane in lanes:
             for id in lane:
                 if id not in self.running:

@@ -118,8 +118,11 @@ class Workers:
         self._on_change = on_change
         self._context = detached_context()
         self._progress = progress
+        self._lock = lock
         # Idle workers wait on this for work.
         self._has_work = threading.Condition(lock)
+        # At most this many of them have yet to be notified. It spares a busy watch that, for speed.
+        self._idle = 0
         # `progress` is notified once all work that had arisen by this time is handled.
         self._awaited: float | None = None
         # The runs that are under way, as an ordered set with the oldest first.
@@ -149,7 +152,9 @@ class Workers:
 
     def wake(self) -> None:
         """Work has been added or dropped. The caller holds the lock."""
-        self._has_work.notify()
+        if self._idle:
+            self._idle -= 1
+            self._has_work.notify()
         self._notify_if_handled()
 
     def is_handled(self, time: float) -> bool:
@@ -179,16 +184,17 @@ class Workers:
 
     def _next_run(self) -> HandlerRun | None:
         queue = self._queue
-        with self._has_work:
+        with self._lock:
             while not self._rules.is_closed:
                 now = monotonic()
                 work = self._rules.take(now)
                 self._notify_if_handled()
                 if work:
                     # Another worker takes over the rest of the work, or the wait for it.
-                    if queue.has_ready or queue.due < math.inf:
-                        self._has_work.notify()
+                    if self._idle and (queue.has_ready or queue.due < math.inf):
+                        self.wake()
                     return self._begin_run(work, now)
+                self._idle += 1
                 self._has_work.wait(None if queue.due == math.inf else queue.due - now)
         return None
 
@@ -205,7 +211,7 @@ class Workers:
         try:
             result = self._on_change(run.change)
             # A lambda or a decorator can hide an `async def` from the check in `Bus.watch`.
-            if inspect.iscoroutine(result):
+            if result is not None and inspect.iscoroutine(result):
                 result.close()
                 raise ConfigError("on_change returned a coroutine, which nothing awaits")
         except Retry as retry:
@@ -229,7 +235,7 @@ class Workers:
         # A repeated run has waited because of its own failure, not because of the queue.
         waited = None if work.attempts else run.began - work.since
         self._unrecorded.append((waited, now - run.began, error_class))
-        with self._has_work:
+        with self._lock:
             run.is_over = True
             del self._runs[run]
             if error_class:
@@ -260,11 +266,11 @@ class Workers:
                 errors.inc()
 
     def _age_of_oldest_work(self) -> float:
-        with self._has_work:
+        with self._lock:
             oldest = self._queue.oldest
             return monotonic() - oldest.since if oldest else 0
 
     def _age_of_oldest_run(self) -> float:
-        with self._has_work:
+        with self._lock:
             oldest = next(iter(self._runs), None)
             return monotonic() - oldest.began if oldest else 0
