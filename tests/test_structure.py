@@ -27,7 +27,7 @@ RULES = [
         "_rpc.serving": "dispatch method overload policy",
         "_push": "events labels",
         "_push.watching": "backlog cache contradictions rules schedule store work",
-        "sql": "_conditions _joins _keys _revisions _source _taps _values _mysql.cascades",
+        "sql": "_conditions _joins _keys _revisions _source _taps _values _vigil _mysql.cascades",
     }.items()
     for module in modules.split()
 ]
@@ -144,7 +144,7 @@ def test_nothing_outside_the_dialects_asks_which_broker_it_is():
     assert uses == {
         "dialects.connection_class",
         "dialects.is_supported",
-        "dialects.keys_per_message",
+        "rabbitmq.routes_more_keys_quickly",
         "rabbitmq.has_unsafe_auto_delete",
         "rabbitmq.needs_persistent_requests",
         "Finding",
