@@ -55,6 +55,8 @@ class Inspection:
         )
         #: What the last look has settled.
         self._vigil = Vigil()
+        #: Whether a check has found a fault since watchers last resynced.
+        self._had_fault = False
 
     def run(self, *, takes_over: bool = False, is_last: bool = False) -> None:
         """Raises ``ConfigError`` for a fault, and ``Superseded`` while the relay is to stand by."""
@@ -71,12 +73,15 @@ class Inspection:
         must_resync = not is_ours or transactions.went_back
         vigil = self._vigil
         if sighting:
+            # Some faults, such as a user's trigger after ours, hide changes and leave no trace.
+            must_resync = must_resync or self._had_fault
             vigil, must_resync = vigil.after(others, sighting, storage, must_resync)
             storage = ""  # The vigil has compared it.
         if must_resync or storage != row.storage:
             with self._writing() as connection:
                 transactions.ledger.renew(connection, row, transactions.digest, storage)
             transactions.went_back = False
+            self._had_fault = False
         elif row.challenge:
             with self._writing() as connection:
                 transactions.ledger.set_challenge(connection, "")
@@ -111,7 +116,11 @@ class Inspection:
         transactions = self._transactions
         backend = self._database.backend
         with self._database.connect("checking") as connection, backend.examining(connection):
-            transactions.check(connection)
+            try:
+                transactions.check(connection)
+            except ConfigError:
+                self._had_fault = True
+                raise
             connection.rollback()
             # The row is read first, so that it is never newer than the storage.
             row = transactions.current_row(connection)

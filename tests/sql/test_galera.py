@@ -137,6 +137,22 @@ def test_relays_on_every_node_vouch_for_each_other_with_no_conflict(cluster, nod
     assert asks_for_resync(store)
 
 
+def test_a_lookout_that_a_balancer_spreads_over_nodes_misses_no_truncation(cluster, nodes):
+    engine = nodes[0].install().new_engine()
+    store = nodes[0].transactions(groups, engine)
+    ports = iter([cluster.nodes[2].port, cluster.nodes[0].port])
+
+    @sa.event.listens_for(engine, "do_connect")
+    def balance(dialect, record, args, options):
+        options["port"] = next(ports)
+
+    before = store.database.look(store.taps)
+    with cluster.nodes[2].session("FLUSH TABLES WITH READ LOCK"):
+        nodes[0].commit("TRUNCATE rules")
+        store.database.look(store.taps)
+    assert store.database.look(store.taps) != before
+
+
 def test_a_cascade_on_one_node_misses_no_row_that_another_inserts_beside_it(nodes):
     def attempt(node, statement):
         together.wait()

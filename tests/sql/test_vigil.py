@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from pyamqprpc import ConfigError
 from pyamqprpc.sql import _vigil
 from pyamqprpc.sql._inspector import Inspection
 from pyamqprpc.sql._vigil import CLOSED, SOUND, WAITING, RosterEntry, Sighting, Vigil
@@ -120,6 +121,20 @@ def test_a_relay_that_dies_before_it_vouches_is_not_waited_for(db, start, resync
     new.run()
     assert resynced()
     assert db.count("roster") == 1
+
+
+@on_mariadb
+def test_a_fault_that_ends_with_no_install_causes_a_resync(db, start, resynced):
+    only = start()
+    resynced()
+    db.commit("CREATE TRIGGER later BEFORE DELETE ON groups FOR EACH ROW DO 1")
+    with pytest.raises(ConfigError, match="runs after ours"):
+        only.run()
+    db.commit("DROP TRIGGER later")
+    only.run()
+    assert resynced()
+    only.run()
+    assert not resynced()
 
 
 @on_mariadb

@@ -364,4 +364,5 @@ def _raise_if_skipped(connection: sa.Connection, text: str) -> None:
         return
     for _, number, message in connection.exec_driver_sql("SHOW WARNINGS").all():
         if number in errors.BUSY:
-            raise sa.exc.OperationalError(text, None, Exception(number, message))
+            error = connection.dialect.loaded_dbapi.OperationalError(number, message)
+            raise sa.exc.OperationalError(text, None, error)

@@ -6,11 +6,13 @@ keeps a snapshot open, tries it at each check, and gives it up for a newer one.
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
+from pyamqprpc._base.clock import monotonic
 from pyamqprpc.sql._backend import Lookout
 from pyamqprpc.sql._vigil import Sighting
 
@@ -20,6 +22,8 @@ BEGIN_SNAPSHOT = (
     "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ",
     "START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY",
 )
+CATCH_UP_PATIENCE = 1.0  # For so many seconds, a look waits for a node of Galera that lags.
+CATCH_UP_PAUSE = 0.01
 
 _HAS_SNAPSHOT = "pyamqprpc.has_snapshot"  # It is a key of a connection's `info`.
 
@@ -49,11 +53,11 @@ class SnapshotLookout(Lookout):
             for table in tables:
                 self._alarms.setdefault(table, 0)
             old, new = self._pools
-            self._begin_snapshot(new)
+            position = self._begin_snapshot(new)
             self._pools = [new, old]
             # A locked table takes a second to try, which only its own sources should pay.
             left_out = self._locked - set(tables)
-            errors = self._try_snapshot(old, self._alarms.keys() - left_out)
+            errors = self._try_snapshot(old, self._alarms.keys() - left_out, position)
             if errors is None:
                 self._gaps += 1
             else:
@@ -69,24 +73,31 @@ class SnapshotLookout(Lookout):
             self._alarms[table] += 1
         self._locked = locked
 
-    def _begin_snapshot(self, pool: sa.Pool) -> None:
-        """SQLAlchemy's own ``Connection`` would roll it back, so this uses the driver's."""
+    def _begin_snapshot(self, pool: sa.Pool) -> int:
+        """Returns the server's position.
+
+        SQLAlchemy's own ``Connection`` would roll the snapshot back, so this uses the driver's.
+        """
         try:
             with self._connection(pool) as connection:
                 _execute(connection, *BEGIN_SNAPSHOT)
                 connection.info[_HAS_SNAPSHOT] = True
+                return _position(connection)
         except self._error as error:
             raise sa.exc.OperationalError(None, None, error) from error
 
-    def _try_snapshot(self, pool: sa.Pool, tables: set[str]) -> dict[str, object] | None:
+    def _try_snapshot(
+        self, pool: sa.Pool, tables: set[str], position: int
+    ) -> dict[str, object] | None:
         """The error, if any, of reading each table. It is ``None`` if the snapshot is lost."""
         with contextlib.suppress(self._error), self._connection(pool) as connection:
-            if connection.info.pop(_HAS_SNAPSHOT, False):
+            errors: dict[str, object] | None = None
+            if connection.info.pop(_HAS_SNAPSHOT, False) and _reaches(connection, position):
                 errors = {}
                 if self._error_of_reading(connection, tables):
                     errors = {each: self._error_of_reading(connection, [each]) for each in tables}
-                connection.rollback()
-                return errors
+            connection.rollback()
+            return errors
         return None
 
     def _error_of_reading(self, connection: Any, tables: Collection[str]) -> object:
@@ -107,6 +118,26 @@ class SnapshotLookout(Lookout):
             raise
         finally:
             connection.close()
+
+
+def _position(connection: Any) -> int:
+    """How far a node of Galera has got through the cluster's writes. Elsewhere it never moves."""
+    with connection.cursor() as cursor:
+        cursor.execute("SHOW GLOBAL STATUS LIKE 'wsrep_last_committed'")
+        return next((int(value) for _, value in cursor.fetchall()), 0)
+
+
+def _reaches(connection: Any, position: int) -> bool:
+    """Wait until the old snapshot's server has all that the new snapshot has.
+
+    A balancer may put the two on different nodes, and within a transaction no read waits by itself.
+    """
+    deadline = monotonic() + CATCH_UP_PATIENCE
+    while _position(connection) < position:
+        if monotonic() > deadline:
+            return False
+        time.sleep(CATCH_UP_PAUSE)
+    return True
 
 
 def _execute(connection: Any, *statements: str) -> None:
