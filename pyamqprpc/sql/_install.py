@@ -35,7 +35,13 @@ MAX_PAUSE = 0.1  # seconds between its tries
 def ddl(dialect: sa.Dialect, *sources: Source) -> list[str]:
     """The statements that :func:`install` runs, for a migration. Run them in one transaction.
 
-    They may be run again, and then replace the sources' triggers.
+    They may be run again, and then replace the sources' triggers. They give way as ``install``
+    does, but need all their tables at once. So they fail if writers keep taking those tables in
+    both orders, or if one waits for a table that the migration has already altered.
+
+    On MariaDB and MySQL they serve only tables that no cascade reaches, since a cascade's trigger
+    needs the rules and the indexes' names from the database itself. There they also note every
+    update, unless the source has ``columns`` or a ``model``.
     """
     backend = backend_of(dialect)
     taps = _taps_by_type(definitions_of(sources), dialect)
@@ -53,8 +59,13 @@ def install(engine: sa.Engine | sa.Connection, *sources: Source) -> None:
     """Make our tables and the sources' triggers, or bring them up to date.
 
     If all is in place, it changes nothing and locks none of your tables, so every process may call
-    it as it starts. On Galera, call it from one process only. With an engine it commits. With a
-    connection it joins your transaction.
+    it as it starts. With an engine it commits. With a connection it joins your transaction, which
+    on MariaDB and MySQL it commits if it changes anything.
+
+    It locks one table at a time. On PostgreSQL it waits 0.4 s for each, lets your traffic pass, and
+    tries again. On MariaDB it never waits, but needs a moment at which no transaction uses the
+    table. On MySQL it waits a second at a time, and on Galera it aborts the transactions in its
+    way.
 
     It raises :class:`~pyamqprpc.ConfigError` for a table that it cannot follow, for lack of a
     right, and for a table that has stayed in use for 30 s.

@@ -29,17 +29,31 @@ class Source:
 
     :param type: The name that watchers use.
     :param id: The table's primary key, or another unique column: text, an integer or a UUID. A
-        tuple of such columns is a composite key.
-    :param joins: Each brings in one more table by equal columns, as in
-        ``Port.network_id == Network.id``.
+        tuple of such columns is a composite key. Its id is the parts joined by ``/``, with ``%``
+        and ``/`` in them as ``%25`` and ``%2F``, and watches and ``load`` also know it as a tuple.
+        A row is not published if its id is empty, is over 255 bytes, or on SQLite has a NUL.
+    :param joins: Each brings in one more table by equal columns of those types, as in
+        ``Port.network_id == Network.id``, with ``and_`` for several. An alias joins a table twice.
+        A join is to-one if the new table's side is unique in its metadata, and otherwise to-many.
     :param parts: Columns that hold an id. ``Rule.group_id`` is short for the join
-        ``Rule.group_id == Group.id``.
-    :param columns: The columns that make up the data. ``column.label("name")`` renames one.
-    :param labels: The columns by which watchers can subscribe, under their names.
-    :param where: A row that fails this condition does not exist for watchers.
-    :param model: The class of the data. By itself, its fields name the table's columns.
-    :param load: Makes the data instead of ``columns``. ``load(connection, ids)`` gets ids of the
-        column's type and returns ``{id: data}``. An id that it leaves out does not exist.
+        ``Rule.group_id == Group.id``. They may name a table twice, or the source's own.
+    :param columns: The columns that make up the data, under their names in the database.
+        ``column.label("name")`` renames one. Values become JSON as in a contract. ``NaN``,
+        infinities and dates beyond Python's arrive as PostgreSQL's text. On MariaDB and MySQL, a
+        zero date and a ``TIME`` that is negative or from 24 hours arrive as text, and a
+        ``TIMESTAMP`` with no zone, in that of the relay's connection.
+    :param labels: The columns by which watchers can subscribe, exactly as the data spells them.
+        They may hold text, integers, UUIDs, booleans, enums or arrays of these. Each label is
+        listed by a query, or by a scan if a ``TypeDecorator`` converts its values.
+    :param where: A row that fails this condition does not exist for watchers. It may compare the
+        columns of the table and of to-one joins with each other and with constants. An attribute
+        of an ORM subclass brings that class's condition by itself.
+    :param model: The class of the data. With no ``columns`` or ``load``, its fields name the
+        table's own columns, as the database calls them.
+    :param load: Makes the data instead of ``columns``. ``load(connection, ids)`` gets the ids of
+        rows that exist, in the column's type, and returns ``{id: data}``. The data may hold
+        dataclasses and pydantic models. An id that it leaves out does not exist. It must not leave
+        the connection idle for a minute.
     :param version: Change it whenever ``load`` begins to give other data for the same rows.
     """
 
