@@ -3,11 +3,13 @@
 import contextlib
 import random
 from functools import partial
+from pathlib import Path
 
 import psycopg
 import sqlalchemy as sa
 
 from pyamqprpc import sql
+from tests.kit.mariadb import MariaDB
 from tests.kit.postgres import Postgres
 
 from .meter import CpuMeter, check
@@ -51,39 +53,60 @@ WRITES = {
 
 
 def triggers(rig):
-    """The server's CPU time for a statement and its commit, with no relay and no fsync."""
-    if not rig.chosen([OURS]):
-        return
-    server = rig.keep(Postgres(autovacuum="off"))
+    """PostgreSQL's CPU time for a statement and its commit, with no relay and no fsync."""
+    if rig.chosen([OURS]):
+        _compare_writes(rig, rig.keep(Postgres(autovacuum="off")), "pyamqprpc.notes")
+
+
+def mariadb_triggers(rig):
+    """The same on MariaDB."""
+    if rig.chosen([OURS]):
+        _compare_writes(rig, rig.keep(MariaDB()), "pyamqprpc_notes")
+
+
+def _compare_writes(rig, server, notes_table):
     engine = sa.create_engine(server.url(), poolclass=sa.NullPool)
+    rows = [{"id": number} for number in range(1, CHILDREN + 1)]
 
     def measure(case, setup):
         statement, repeats, notes = WRITES[case]
         server.clear()
         _tables.create_all(engine)
-        server.execute("INSERT INTO networks VALUES (1, 1500)")
-        server.execute(f"INSERT INTO nics SELECT generate_series(1, {CHILDREN}), 1, 0, 0")
+        with engine.begin() as connection:
+            connection.execute(networks.insert().values(id=1, mtu=1500))
+            connection.execute(nics.insert().values(network_id=1, speed=0, heartbeat=0), rows)
         if setup == TRIGGERS:
             sql.install(engine, joined)
-        with psycopg.connect(server.url(None), autocommit=True) as connection:
-            connection.execute(statement)
-            before = _cpu_seconds(connection.info.backend_pid)
-            for _ in range(repeats):
-                connection.execute(statement)
-            used = _cpu_seconds(connection.info.backend_pid) - before
-        if setup == TRIGGERS:
-            [(left,)] = server.execute("SELECT count(*) FROM pyamqprpc.notes")
-            check(left == notes * (repeats + 1), f"{case} left {left} notes")
+        with engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+            pid = server.pid
+            if engine.name == "postgresql":
+                pid = connection.scalar(sa.func.pg_backend_pid().select())
+            used = _cpu_seconds(pid, connection.connection.cursor(), statement, repeats)
+            if setup == TRIGGERS:
+                left = connection.scalar(sa.text(f"SELECT count(*) FROM {notes_table}"))
+                check(left == notes * (repeats + 1), f"{case} left {left} notes")
         return {"cpu_ms": 1000 * used / repeats}
 
     setups = (BARE, TRIGGERS)
     rig.interleave({(case, to): partial(measure, case, to) for case in WRITES for to in setups})
 
 
-def _cpu_seconds(pid):
-    """The scheduler's own count, since psutil's is in steps of 10 ms."""
-    with open(f"/proc/{pid}/schedstat") as file:
-        return int(file.read().split()[0]) / 1e9
+def _cpu_seconds(pid, cursor, statement, repeats):
+    """What the statements cost the busiest thread of a process, which is the connection's own."""
+    cursor.execute(statement)
+    before = _thread_times(pid)
+    for _ in range(repeats):
+        cursor.execute(statement)
+    return max(seconds - before.get(thread, 0) for thread, seconds in _thread_times(pid).items())
+
+
+def _thread_times(pid):
+    """The scheduler's own counts, since psutil's are in steps of 10 ms."""
+    times = {}
+    for path in Path(f"/proc/{pid}/task").glob("*/schedstat"):
+        with contextlib.suppress(OSError):  # The thread may have ended.
+            times[path] = int(path.read_text().split()[0]) / 1e9
+    return times
 
 
 def guest(rig):
@@ -132,9 +155,10 @@ class _Guest:
             yield
 
 
-SECTIONS = [triggers, guest]
+SECTIONS = [triggers, mariadb_triggers, guest]
 TABLES = {
     "triggers": ("triggers", [("CPU ms", "cpu_ms", spread)]),
+    "mariadb_triggers": ("mariadb_triggers", [("CPU ms", "cpu_ms", spread)]),
     "guest": ("guest", [("% of a core", "core_percent", spread)]),
 }
 
