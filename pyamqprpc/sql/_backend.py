@@ -3,11 +3,11 @@
 import abc
 import contextlib
 import functools
-import json
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
+import msgspec
 import sqlalchemy as sa
 
 from ._joins import Column, Node, name_of
@@ -259,7 +259,7 @@ class Backend(abc.ABC):
         return {type: Waiting(bool(found), 0) for type, found in zip(horizons, row, strict=True)}
 
     def as_json_rows(self, object: Mapping[str, int | None]) -> str:
-        return json.dumps(object)
+        return msgspec.json.encode(object).decode()
 
     @abc.abstractmethod
     def delete_notes(self, connection: sa.Connection, type: str, counts: Mapping[str, int]) -> None:

@@ -21,7 +21,7 @@ MAX_WAIT = 0.25  # Seconds in one such wait. A close or a fork has to wait for i
 COUNT_AFTER = 0.1  # A backlog is counted for its gauge once it has lasted so many seconds.
 REST = 20  # After a query, the poller rests so many times as long, so that none becomes a burden.
 MAX_REST = 1.0  # seconds
-SWEEPS = 6  # by a forwarder in one interval, while its source has notes
+SPACING = 0.18  # of an interval, from one sweep to the next while a source has notes
 
 # Horizons are dropped this often, since notes that a restore brings back may lie below them.
 FORGET_EVERY = 60.0
@@ -80,7 +80,7 @@ class Poller:
             self._polled_at = began
             self._poll_times.append(monotonic() - began)
             for source in self._sources:
-                source.spacing = max(self._interval / SWEEPS, self._rest())
+                source.spacing = max(SPACING * self._interval, self._rest())
                 source.has_notes = found[source.type].has_notes
                 source.horizon = found[source.type].horizon
                 if source.has_notes:

@@ -65,7 +65,5 @@ class Progress:
         if self.behind > BLIND_AFTER and self.has_notes:
             return f"{self.type}: changes have waited for over {BLIND_AFTER:g} s to be relayed"
         if max(self.behind, monotonic() - self.checked_at) > BLIND_AFTER:
-            return (
-                f"{self.type}: the database has been out of the relay's reach for {BLIND_AFTER:g} s"
-            )
+            return f"{self.type}: the database has not answered the relay for {BLIND_AFTER:g} s"
         return ""

@@ -11,6 +11,8 @@ from sqlalchemy.sql import visitors
 
 from pyamqprpc._errors import ConfigError, EncodeError
 from pyamqprpc._push.codec import EncodedData
+from pyamqprpc._push.labels import GivenLabels
+from pyamqprpc._push.resource import Resource
 from pyamqprpc._rpc.typed.convert import Converter
 
 from ._backend import Backend
@@ -18,9 +20,7 @@ from ._joins import Column, Node, name_of, table_of
 from ._keys import KeyColumns, Query, joined
 from ._source import Definition, NamedColumn
 from ._taps import taps_by_node
-from ._values import LabelColumn, check_type, encoded, encoded_if_plain, sorted_once, spelled
-
-Labels = Mapping[str, Sequence[str]]
+from ._values import LabelColumn, check_type, encoded, encoded_plain, is_plain, sorted_once, spelled
 
 
 class Selection(NamedTuple):
@@ -29,13 +29,6 @@ class Selection(NamedTuple):
     ids: list[str]
     #: What each resource has in a column, in the order of ``ids``: a list, through a to-many join.
     values: dict[Column, Sequence[Any]]
-
-
-class Content(NamedTuple):
-    """A resource without its id and revision."""
-
-    data: EncodedData
-    labels: Labels
 
 
 class Rows:
@@ -80,22 +73,25 @@ class Rows:
         #: What ``read`` selects.
         self._wanted = [*key, *definition.labels, *self._columns]
 
-    def read(self, connection: sa.Connection, ids: list[str]) -> dict[str, Content]:
-        """The content of each of these resources that exists."""
-        found = self._select(connection, ids, self._wanted)
+    def read(self, connection: sa.Connection, revisions: Mapping[str, int]) -> list[Resource]:
+        """Those of the resources that exist, each with its ``EncodedData`` and given revision."""
+        found = self._select(connection, list(revisions), self._wanted)
         typed_ids = self._typed_ids(found)
         values = {column: spelled(each) for column, each in found.values.items()}
-        labels = self._labels_of(Selection(found.ids, values))
+        labels = dict(self._labels_of(Selection(found.ids, values)))
+        data: Iterable[tuple[str, Any]]
         if self._definition.load:
-            data = self._load(connection, typed_ids)
+            loaded = self._load(connection, typed_ids)
+            data = loaded.items()
+            is_json = is_plain([list(loaded.values())])
         else:
             columns = {named.name: values[named.column] for named in self._columns}
             data = _records(found.ids, columns)
-        plain = encoded_if_plain(list(data.values()))
-        return {
-            id: Content(self._encoded(id, each, record), labels[id])
-            for (id, each), record in zip(data.items(), plain, strict=True)
-        }
+            is_json = is_plain(columns.values())
+        return [
+            Resource(id, revisions[id], self._encoded(id, each, is_json), labels[id])
+            for id, each in data
+        ]
 
     def possible(self, connection: sa.Connection, ids: list[str]) -> list[str]:
         """Those of some watchers' ids that the columns' character sets can hold."""
@@ -107,8 +103,8 @@ class Rows:
             ids = [id for id, text in texts.items() if foreign.isdisjoint(text)]
         return ids
 
-    def labels(self, connection: sa.Connection, ids: list[str]) -> dict[str, Labels]:
-        return self._labels_of(self._select(connection, ids, self._definition.labels))
+    def labels(self, connection: sa.Connection, ids: list[str]) -> dict[str, GivenLabels]:
+        return dict(self._labels_of(self._select(connection, ids, self._definition.labels)))
 
     def stored(self, connection: sa.Connection, ids: list[str]) -> set[str]:
         """Those of the ids that have a row, even one that is hidden."""
@@ -239,9 +235,9 @@ class Rows:
         ids = (self.key.id_of(self._backend.unpack(key)) for key in packed_keys if key)
         return [id for id in ids if id]
 
-    def _labels_of(self, found: Selection) -> dict[str, Labels]:
+    def _labels_of(self, found: Selection) -> Iterator[tuple[str, GivenLabels]]:
         columns = {
-            name: list(map(label.texts, found.values[label.named.column]))
+            name: label.of_each(found.values[label.named.column])
             for name, label in self._labels.items()
         }
         return _records(found.ids, columns)
@@ -280,10 +276,10 @@ class Rows:
             raise ValueError(f"load returned the id {min(strays)!r:.80}, which was not asked for")
         return {asked[text]: each for text, each in data.items()}
 
-    def _encoded(self, id: str, data: object, plain: EncodedData | None) -> EncodedData:
-        """``plain`` is the data's JSON, if that is known already."""
-        if plain and self._converter is None:
-            return plain
+    def _encoded(self, id: str, data: object, is_json: bool) -> EncodedData:
+        """``is_json`` says that the data is known to need no conversion."""
+        if is_json and self._converter is None:
+            return encoded_plain(data)
         what = f"the data of {id!r:.80}"
         try:
             if self._converter is None:
@@ -291,7 +287,7 @@ class Rows:
             is_record = not self._definition.load or type(data) is dict
             if not is_record:
                 return EncodedData(*self._converter.encode_text(data, what))
-            record = plain or encoded(data, what)
+            record = encoded_plain(data) if is_json else encoded(data, what)
             instance = self._converter.load_text(record.text, what, record.unset)
             if record.unset and not self._definition.load:
                 return record  # It has bytes, which a pydantic model would write as UTF-8 text.
@@ -300,10 +296,12 @@ class Rows:
             raise EncodeError(f"{what} cannot be sent: {error}") from error
 
 
-def _records(ids: list[str], columns: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
-    """For each id, a dict of its values in these columns."""
-    rows = zip(ids, *columns.values(), strict=True)
-    return {id: dict(zip(columns, row, strict=True)) for id, *row in rows}
+def _records(ids: list[str], columns: Mapping[str, Sequence[Any]]) -> Iterator[tuple[str, Any]]:
+    """Each id, with a dict of its values in these columns."""
+    names = list(map(str, columns))  # SQLAlchemy has its own subclass for names.
+    rows = zip(*columns.values(), strict=True) if names else [()] * len(ids)
+    for id, row in zip(ids, rows, strict=True):
+        yield id, dict(zip(names, row))  # noqa: B905, since `strict` would double the time.
 
 
 def _text_of_id(typed: object) -> str:

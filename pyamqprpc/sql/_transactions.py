@@ -11,6 +11,7 @@ import sqlalchemy as sa
 
 from pyamqprpc._base.clock import monotonic
 from pyamqprpc._errors import ConfigError, Unavailable
+from pyamqprpc._push.labels import GivenLabels
 from pyamqprpc._push.resource import Resource
 
 from . import _checks
@@ -18,7 +19,7 @@ from ._backend import Fault, Position
 from ._database import Database
 from ._ledger import Ledger, Reading, SourceRow
 from ._revisions import ALL, Counts, Fold
-from ._rows import Labels, Rows
+from ._rows import Rows
 from ._source import Definition
 from ._taps import MAX_NOTE_CHARS, split_mark, taps_of
 from ._trouble import describe, is_outage
@@ -42,7 +43,7 @@ class NotedBatch:
     updated: list[Resource] = field(default_factory=list)
     deleted: list[str] = field(default_factory=list)
     #: The ids whose rows could not be read, each with its labels if those could.
-    unread: dict[str, Labels | None] = field(default_factory=dict)
+    unread: dict[str, GivenLabels | None] = field(default_factory=dict)
     #: Why the last of those could not be read.
     error: Exception | None = None
     #: The keys that are no ids.
@@ -90,7 +91,7 @@ class Transactions:
             ids = self._rows.list_ids(connection, {}, limit=1)
             trial = NotedBatch()
             with self._attempt(connection, trial):
-                self._rows.read(connection, ids)
+                self._rows.read(connection, dict.fromkeys(ids, 0))
         if isinstance(trial.error, ConfigError):
             raise trial.error
 
@@ -103,8 +104,8 @@ class Transactions:
         def read(connection: sa.Connection) -> list[Resource]:
             counts = self._ours(self.ledger.read_keys, connection, keys.values()).counts
             self._backend.rewind(connection)
-            found = self._rows.read(connection, self._rows.possible(connection, list(keys)))
-            return [Resource(id, counts.revision(keys[id]), *each) for id, each in found.items()]
+            possible = self._rows.possible(connection, list(keys))
+            return self._rows.read(connection, {id: counts.revision(keys[id]) for id in possible})
 
         return self._answer(read)
 
@@ -237,8 +238,7 @@ class Transactions:
         while pending and failures < MAX_FAILURES:
             ids = pending.pop()
             with self._attempt(connection, batch):
-                found = self._rows.read(connection, ids)
-                batch.updated += [Resource(id, revisions[id], *each) for id, each in found.items()]
+                batch.updated += self._rows.read(connection, {id: revisions[id] for id in ids})
                 continue
             failures += 1
             half = len(ids) // 2

@@ -1,7 +1,6 @@
 """Between the values of columns and the JSON and labels that they travel as. No I/O."""
 
 import base64
-import contextlib
 import dataclasses
 import datetime
 import decimal
@@ -10,7 +9,7 @@ import functools
 import json
 import math
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -24,6 +23,7 @@ from sqlalchemy.types import NullType, TypeEngine
 from pyamqprpc._base import exact_json
 from pyamqprpc._errors import ConfigError
 from pyamqprpc._push.codec import EncodedData
+from pyamqprpc._push.labels import GivenLabel
 from pyamqprpc._push.resource import DATA_DEPTH
 from pyamqprpc._rpc.typed.convert import Converter
 
@@ -93,17 +93,23 @@ def encoded(value: Any, what: str) -> EncodedData:
     return EncodedData(text, json.dumps({".bytes": bytes_paths}) if bytes_paths else "")
 
 
-def encoded_if_plain(values: Sequence[Any]) -> Sequence[EncodedData | None]:
-    """What ``encoded`` gives for each value if all are plain JSON, and otherwise ``None`` for each.
+def is_plain(columns: Iterable[Sequence[Any]]) -> bool:
+    """Whether records of these columns are JSON as they are, so that ``encoded_plain`` will do.
 
-    This is for speed: one check of a whole batch takes a fraction of the time.
+    This is for speed: one check of a whole batch takes a fraction of the time of one for each row.
     """
-    with contextlib.suppress(Exception):  # `encoded` will say what is wrong.
-        # Encoding comes first because it stops at a cycle, which `is_plain` would follow.
-        texts = list(map(msgspec.json.encode, values))
-        if exact_json.is_plain(values, DATA_DEPTH):
-            return [EncodedData(text.decode(), "") for text in texts]
-    return [None] * len(values)
+    for values in columns:
+        try:
+            msgspec.json.encode(values)  # It stops at a cycle, which the check below would follow.
+        except Exception:
+            return False
+        if not exact_json.is_plain(values, DATA_DEPTH - 1):
+            return False
+    return True
+
+
+def encoded_plain(value: Any) -> EncodedData:
+    return EncodedData(msgspec.json.encode(value).decode(), "")
 
 
 def spelled(values: Sequence[Any]) -> Sequence[Any]:
@@ -238,6 +244,12 @@ class LabelColumn:
                 f"{type}: a label must be text, an integer, a UUID, a boolean, an enum or an array "
                 f"of them, but {name_of(named.column)} is of type {named.column.type!r}"
             )
+
+    def of_each(self, values: Sequence[Any]) -> Sequence[GivenLabel]:
+        """The label or labels that each of these values of the column gives."""
+        if not self._is_padded and {str, type(None)}.issuperset(map(type, values)):
+            return values  # The usual case comes first, for speed.
+        return list(map(self.texts, values))
 
     def texts(self, value: Any) -> list[str]:
         """The labels that a value of the column gives, or a list of such values."""

@@ -204,7 +204,7 @@ def test_a_row_that_cannot_be_loaded_is_singled_out(db, fault):
     db.commit(add_groups(9), "UPDATE groups SET name = 'web'")
     batch = store.read_batch(None)
     assert sorted(each.id for each in batch.updated) == list("01234678")
-    assert (batch.unread, batch.deleted) == ({"5": {"name": ["web"]}}, [])
+    assert (batch.unread, batch.deleted) == ({"5": {"name": "web"}}, [])
     with pytest.raises(type(batch.error)):
         store.fetch(["5"])
 

@@ -272,7 +272,7 @@ def test_a_relay_that_hangs_in_its_poll_puts_watches_out_of_sync(db, fleet, monk
     watch = fleet.watch("groups", 1)
     monkeypatch.setattr(_progress, "BLIND_AFTER", 0.2)
     blocker = db.begin("LOCK TABLE pyamqprpc.notes")
-    wait_until(lambda: "out of the relay's reach" in caplog.text and not watch.synced)
+    wait_until(lambda: "has not answered the relay" in caplog.text and not watch.synced)
     monkeypatch.undo()
     blocker.rollback()
     assert watch.wait_synced()
