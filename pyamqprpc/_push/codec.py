@@ -9,8 +9,9 @@ import msgspec
 from pyamqprpc._base import exact_json
 from pyamqprpc._errors import EncodeError
 
+from . import depth
 from .labels import flatten
-from .resource import DATA_DEPTH, Resource, Value, may_be_too_deep, undecoded
+from .resource import DATA_DEPTH, Resource, Value, undecoded
 
 
 class EncodedData(NamedTuple):
@@ -80,5 +81,6 @@ class Codec:
 
 def check_depth(text: str, what: str) -> None:
     """Raise ``EncodeError`` if JSON text is nested too deeply to be a resource's data."""
-    if may_be_too_deep(text):
+    if depth.exceeds(text, DATA_DEPTH):
+        # This raises the same error as for data that has no text yet.
         exact_json.dumps(exact_json.loads(text), what, DATA_DEPTH)

@@ -12,8 +12,9 @@ from pyamqprpc._amqp.entities import Exchange, notice_key
 from pyamqprpc._base import exact_json
 from pyamqprpc._errors import EncodeError
 
+from . import depth
 from .labels import EVERYTHING, Labels, Target, by_name, flatten, unflatten
-from .resource import DATA_DEPTH, Value, as_id, may_be_too_deep
+from .resource import DATA_DEPTH, Value, as_id
 
 MAX_TYPE_BYTES = 100
 MAX_KEY_BYTES = 255
@@ -117,7 +118,7 @@ def decode(body: bytes) -> Event:
         unset = str(update.unset, "utf-8") if update.unset else ""
     except (msgspec.DecodeError, ValueError, RecursionError):
         return _decode_any(body)
-    if may_be_too_deep(text):
+    if depth.exceeds(text, DATA_DEPTH):
         return _decode_any(body)
     labels = flatten(update.labels) if update.labels else ()
     value = Value(update.revision, text, labels, unset)

@@ -29,12 +29,8 @@ DATA_DEPTH = exact_json.MAX_DEPTH - 10
 
 # This sets a field of a frozen dataclass.
 _set_field = object.__setattr__
-
-
-def may_be_too_deep(text: str) -> bool:
-    """A quick test that clears nearly all JSON text of being nested beyond ``DATA_DEPTH``."""
-    # Each level takes two brackets, so short text needs no count.
-    return len(text) > 2 * DATA_DEPTH and text.count("[") + text.count("{") > DATA_DEPTH
+# The first result for each field that threads are now setting. A lock could be held at a fork.
+_being_set: dict[tuple[int, str], object] = {}
 
 
 def as_id(value: object) -> str:
@@ -80,7 +76,7 @@ class Resource(Generic[Data]):
     """
 
     # With slots, an encoder such as orjson reads the attributes, and cannot miss undecoded ones.
-    __slots__ = ("__weakref__", "_undecoded", "data", "id", "labels", "revision")
+    __slots__ = ("__weakref__", "_decode", "_value", "data", "id", "labels", "revision")
 
     id: str
     revision: int
@@ -119,14 +115,11 @@ class Resource(Generic[Data]):
 
         def __getattr__(self, name: str) -> Any:
             """Fill in the ``data`` or the ``labels`` of an ``undecoded`` resource."""
-            if name not in ("data", "labels"):
-                raise AttributeError(f"'Resource' object has no attribute {name!r}")
-            value, decode, decoded = self._undecoded
-            field = decode(self.id, value) if name == "data" else unflatten(value.labels)
-            # Threads that have decoded a field together all get the first result.
-            field = decoded.setdefault(name, field)
-            _set_field(self, name, field)
-            return field
+            if name == "data":
+                return _set_once(self, name, self._decode(self.id, self._value))
+            if name == "labels":
+                return _set_once(self, name, unflatten(self._value.labels))
+            raise AttributeError(f"'Resource' object has no attribute {name!r}")
 
 
 # For speed these set the slots directly, in half the time of `_set_field`.
@@ -134,7 +127,22 @@ _set_id = vars(Resource)["id"].__set__
 _set_revision = vars(Resource)["revision"].__set__
 _set_data = vars(Resource)["data"].__set__
 _set_labels = vars(Resource)["labels"].__set__
-_set_undecoded = vars(Resource)["_undecoded"].__set__
+_set_value = vars(Resource)["_value"].__set__
+_set_decode = vars(Resource)["_decode"].__set__
+
+
+def _set_once(resource: Resource, name: str, decoded: object) -> object:
+    """Set a field and return it. Threads that have decoded it together all get one object."""
+    key = (id(resource), name)
+    first = _being_set.setdefault(key, decoded)
+    try:
+        # Another thread may have set the field, and taken its entry out again.
+        return object.__getattribute__(resource, name)
+    except AttributeError:
+        _set_field(resource, name, first)
+        return first
+    finally:
+        _being_set.pop(key, None)
 
 
 def _fields_of(resource: Resource) -> dict[str, Any]:
@@ -190,7 +198,8 @@ def undecoded(id: str, value: Value, decode: Callable[[str, Value], Any]) -> Res
     resource: Resource = object.__new__(Resource)
     _set_id(resource, id)
     _set_revision(resource, value.revision)
-    _set_undecoded(resource, (value, decode, {}))
+    _set_value(resource, value)
+    _set_decode(resource, decode)
     return resource
 
 
