@@ -13,6 +13,7 @@ from pyamqprpc._errors import CallTimeout, Closed, ConfigError, Error, NotSubscr
 from pyamqprpc._push.events import Route
 from pyamqprpc._push.labels import LabelSet, LabelValue, Selector, Subscription, as_label
 from pyamqprpc._push.resource import Change, Data, Id, Resource, Value, as_id, undecoded
+from pyamqprpc._push.yielding_lock import YieldingLock
 
 from .event_queue import EventQueue
 from .reader import Reader
@@ -65,6 +66,7 @@ class Watch(Generic[Data]):
     ) -> None:
         self._owner = owner
         self._group = group
+        self._lock = YieldingLock(group.lock)
         self._progress = group.progress
         self._route = route
         self._reader = reader
@@ -203,6 +205,9 @@ class Watch(Generic[Data]):
 
     def _read_cached(self, id: str, deadline: float) -> tuple[bool, Value | None]:
         store = self._cache.store
+        # The usual case comes first, for speed.
+        if value := store.value(id):
+            return True, value
 
         def is_answered() -> bool:
             entry = store.entries.get(id)
@@ -456,12 +461,12 @@ class Watch(Generic[Data]):
         if self._io.inherited:
             raise Closed(f"the watch of {self._route.type!r} stayed with the parent process")
 
-    def _open(self) -> threading.Condition:
+    def _open(self) -> YieldingLock:
         """The lock, if the watch may be used."""
         self._refuse_in_child()
         if self._rules.is_closed:
             raise Closed(f"the watch of {self._route.type!r} is closed{self._io.crash_note}")
-        return self._progress
+        return self._lock
 
 
 def wait_for_rest(group: WatchGroup, timeout: float, skip: float) -> None:

@@ -17,6 +17,7 @@ from pyamqprpc._base.metrics import Metrics
 from pyamqprpc._errors import Closed, ConfigError, Retry
 from pyamqprpc._push.codec import Codec
 from pyamqprpc._push.resource import Change
+from pyamqprpc._push.yielding_lock import YieldingLock
 from pyamqprpc._rpc.request import detached_context
 
 from .rules import WatchRules
@@ -118,7 +119,7 @@ class Workers:
         self._on_change = on_change
         self._context = detached_context()
         self._progress = progress
-        self._lock = lock
+        self._lock = YieldingLock(lock)
         # Idle workers wait on this for work.
         self._has_work = threading.Condition(lock)
         # At most this many of them have yet to be notified. It spares a busy watch that, for speed.
