@@ -32,9 +32,11 @@ class SourceFunctions:
 
     def read(self, ids: list[str]) -> Answer:
         """An id that is left out counts as deleted, so any odd answer is an error."""
+        return self.encode(self.read_resources(ids))
+
+    def encode(self, resources: Mapping[str, Resource]) -> Answer:
         values: dict[str, Value] = {}
         misfits: dict[str, str] = {}
-        resources = self._fetch(ids)
         texts = self.codec.plain_texts(resources.values())
         for (id, resource), text in zip(resources.items(), texts, strict=True):
             try:
@@ -51,7 +53,7 @@ class SourceFunctions:
             )
         return [as_id(id) for id in items("list_ids", self.list_ids(**selector.arguments))]
 
-    def _fetch(self, ids: list[str]) -> dict[str, Resource]:
+    def read_resources(self, ids: list[str]) -> dict[str, Resource]:
         """If ``fetch`` returns an id twice, the higher revision counts."""
         assert self.fetch is not None
         asked = self._parse(ids)

@@ -52,11 +52,11 @@ class SourceEndpoint:
         """Answer for as many of the first ids as fit."""
         # The digests are taken out, or any call that `fetch` makes would pass them on.
         digests = current_request().context.pop(DIGESTS, None)
-        rows = self._rows(ids, digests or {})
+        room = self._room(limit)
+        rows = self._rows(ids, digests or {}, room)
         # For speed, a watcher that knows of digests gets the list as text. It can then keep each
         # resource's data as text, without building objects from it.
         as_text = digests is not None
-        room = self._room(limit)
         count = len(rows)
         resources = _list_of(rows, as_text)
         # For speed, the rows are measured one by one only if they do not all fit.
@@ -116,13 +116,24 @@ class SourceEndpoint:
         """A part is escaped twice, and each time may double its size."""
         return self._room(limit) // 4
 
-    def _rows(self, given: list[str], digests: dict[str, str]) -> list[str]:
+    def _rows(self, given: list[str], digests: dict[str, str], room: int) -> list[str]:
+        """The rows of the first ids. For speed, it stops soon after they have filled the room."""
         ids = [as_id(id) for id in items("ids", given)]
-        answer = self._source.read(ids)
-        return [_row(id, answer, digests.get(id)) for id in ids]
+        found = self._source.read_resources(ids)
+        rows: list[str] = []
+        size = 0
+        while len(rows) < len(ids) and size <= room:
+            # The rows so far suggest how many more will fit.
+            step = 1 + len(rows) * (room - size) // max(1, size)
+            some = ids[len(rows) : len(rows) + step]
+            answer = self._source.encode({id: found[id] for id in some if id in found})
+            more = [_row(id, answer, digests.get(id)) for id in some]
+            rows += more
+            size += sum(map(len, more))
+        return rows
 
     def _ascii_row(self, id: str) -> str:
-        (text,) = self._rows([id], {})
+        (text,) = self._rows([id], {}, NO_LIMIT)
         if text.isascii():
             return text
         return json.dumps(json.loads(text), separators=(",", ":"))
