@@ -7,6 +7,7 @@ import psutil
 import pyamqprpc
 from pyamqprpc import Resource
 
+from . import watch_interfaces
 from .meter import check
 from .peers import OURS
 from .results import middle, ratios, spread
@@ -90,7 +91,7 @@ def _measure(rig, count, method, argument):
 
 
 def handlers(rig):
-    """The time and memory of many ids that use others, and handlers that wait for I/O."""
+    """The cost of ids that use others, handlers that wait, and each interface of a watch."""
     if not rig.chosen([OURS]):
         return
 
@@ -103,6 +104,7 @@ def handlers(rig):
     for workers in (1, 8):
         cells[workers_case(workers), OURS] = measure(WAITING_PORTS, "wait_in_handlers", workers)
     rig.interleave(cells)
+    watch_interfaces.measure(rig)
 
 
 SECTIONS = [handlers]
@@ -114,6 +116,7 @@ _USES = [
 TABLES = {
     "uses": ("handlers", _USES),
     "handler_workers": ("handlers", [("Runs/s", "rate", spread)]),
+    "watch_interfaces": ("handlers", watch_interfaces.COLUMNS),
 }
 
 
