@@ -1,4 +1,9 @@
-"""The bus, from which servers, clients, publishers and watches are made."""
+"""The bus, from which servers, clients, publishers and watches are made.
+
+Each method imports what only its feature needs, so that a program loads only what it uses.
+"""
+
+from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
@@ -9,25 +14,19 @@ from pyamqprpc._base.metrics import Metrics
 from pyamqprpc._config import checks
 from pyamqprpc._config.settings import Settings
 from pyamqprpc._errors import ConfigError
-from pyamqprpc._push.codec import Codec
-from pyamqprpc._push.events import MAX_TYPE_BYTES, Route
-from pyamqprpc._push.publishing.endpoint import SourceEndpoint
-from pyamqprpc._push.publishing.publisher import Publisher
-from pyamqprpc._push.resource import Change, Data, Fetch, ListIds
-from pyamqprpc._push.source import SourceFunctions
-from pyamqprpc._push.watching.reader import Reader
-from pyamqprpc._push.watching.remote import RemoteSource
-from pyamqprpc._push.watching.watch import Watch, WatchGroup
-from pyamqprpc._push.watching.workers import refuse_if_body_would_not_run
 from pyamqprpc._rpc.calling.client import Client, ClientOptions
 from pyamqprpc._rpc.contract import error_classes
-from pyamqprpc._rpc.serving.dispatch import Dispatcher
-from pyamqprpc._rpc.serving.server import Server
 
 from .lifecycle import Lifecycle
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+    from pyamqprpc._push.events import Route
+    from pyamqprpc._push.publishing.publisher import Publisher
+    from pyamqprpc._push.resource import Change, Data, Fetch, ListIds
+    from pyamqprpc._push.watching.watch import Watch, WatchGroup
+    from pyamqprpc._rpc.serving.server import Server
 
 
 class Bus:
@@ -46,13 +45,13 @@ class Bus:
     def __repr__(self) -> str:
         return f"<pyamqprpc.Bus {self._settings.exchange!r} on {self._settings.brokers}>"
 
-    def __enter__(self) -> "Bus":
+    def __enter__(self) -> Bus:
         return self
 
     def __exit__(self, exc_type: object, *exc_info: object) -> None:
         self._lifecycle.close(30, clean=exc_type is None)
 
-    async def __aenter__(self) -> "Bus":
+    async def __aenter__(self) -> Bus:
         return self
 
     async def __aexit__(self, exc_type: object, *exc_info: object) -> None:
@@ -87,10 +86,13 @@ class Bus:
         :param workers: How many methods may run at once.
         :param raises: Expected errors of every method and of the middleware; see :func:`rpc`.
         """
+        from pyamqprpc._rpc.serving.dispatch import Dispatcher
+        from pyamqprpc._rpc.serving.server import Server
+
         dispatcher = Dispatcher(endpoints, version, namespace, raises)
         return Server(self._lifecycle, topic, dispatcher, server, exchange, workers)
 
-    def client(self, topic: str, **options: "Unpack[ClientOptions]") -> Client:
+    def client(self, topic: str, **options: Unpack[ClientOptions]) -> Client:
         """A client of a topic. It costs nothing on the broker.
 
         :param timeout: Seconds for the whole of a call or cast; 60 by default.
@@ -135,6 +137,13 @@ class Bus:
         :param raises: Expected errors of fetches and of their middleware, such as a token check's.
             No traceback is logged for them.
         """
+        from pyamqprpc._push.codec import Codec
+        from pyamqprpc._push.publishing.endpoint import SourceEndpoint
+        from pyamqprpc._push.publishing.publisher import Publisher
+        from pyamqprpc._push.source import SourceFunctions
+        from pyamqprpc._rpc.serving.dispatch import Dispatcher
+        from pyamqprpc._rpc.serving.server import Server
+
         checks.functions(fetch=fetch, list_ids=list_ids)
         checks.whole("workers", workers, 1, 10_000)
         raises = error_classes(raises)
@@ -180,6 +189,13 @@ class Bus:
         :param everything: Follow the whole type, with no need to subscribe.
         :param audit: Seconds between checks against the source, or ``None`` for no checks.
         """
+        from pyamqprpc._push.codec import Codec
+        from pyamqprpc._push.source import SourceFunctions
+        from pyamqprpc._push.watching.reader import Reader
+        from pyamqprpc._push.watching.remote import RemoteSource
+        from pyamqprpc._push.watching.watch import Watch
+        from pyamqprpc._push.watching.workers import refuse_if_body_would_not_run
+
         checks.functions(fetch=fetch, list_ids=list_ids, on_change=on_change)
         refuse_if_body_would_not_run(on_change)
         checks.whole("workers", workers, 1, 1000)
@@ -225,8 +241,12 @@ class Bus:
         self._lifecycle.close(timeout, clean=True)
 
     def _watch_group(self) -> WatchGroup:
+        from pyamqprpc._push.watching.watch import WatchGroup
+
         return self._watch_groups.setdefault(self._lifecycle.io(), WatchGroup())
 
     def _route(self, type: str) -> Route:
+        from pyamqprpc._push.events import MAX_TYPE_BYTES, Route
+
         type = checks.name("type", type, MAX_TYPE_BYTES)
         return Route(self._settings.exchange, type, self._settings.routing)

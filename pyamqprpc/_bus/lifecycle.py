@@ -6,7 +6,7 @@ import multiprocessing.util
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from pyamqprpc._amqp.closing import JOIN, Closing
 from pyamqprpc._amqp.io_thread import IOThread
@@ -17,11 +17,13 @@ from pyamqprpc._base.metrics import flush as flush_metrics
 from pyamqprpc._config import checks
 from pyamqprpc._config.settings import Settings
 from pyamqprpc._errors import Closed
-from pyamqprpc._push.watching.event_queue import EventQueue
 from pyamqprpc._rpc.calling.caller import Caller
 
 from . import signals
 from .shutdown import Shutdown, StallWatch, close_in_phases
+
+if TYPE_CHECKING:
+    from pyamqprpc._push.watching.event_queue import EventQueue
 
 # The timeout for closing a bus that is still open when the process exits.
 EXIT_TIMEOUT = 30
@@ -39,12 +41,12 @@ State = Literal["open", "draining", "closed"]
 class Started:
     """What a bus has in one process, from its first use there."""
 
-    def __init__(self, io: IOThread, caller: Caller, event_queue: EventQueue) -> None:
+    def __init__(self, io: IOThread, caller: Caller) -> None:
         self.io = io
         # The sender of the requests of all clients.
         self.caller = caller
-        # The receiver of the events of all watches.
-        self.event_queue = event_queue
+        # The receiver of the events of all watches, once there has been one.
+        self.event_queue: EventQueue | None = None
         # The stall watch tells a thread that waits for a close whether it holds the I/O thread up.
         self.stall_watch = StallWatch(io)
 
@@ -126,8 +128,7 @@ class Lifecycle:
         self.add(caller.part)
         # Unlike atexit, this also runs when a child of multiprocessing exits.
         self._at_exit = multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=20)
-        event_queue = EventQueue(io, self.settings, self.metrics, self._holds_requests)
-        return Started(io, caller, event_queue)
+        return Started(io, caller)
 
     def io(self) -> IOThread:
         return self.start().io
@@ -135,8 +136,17 @@ class Lifecycle:
     def caller(self) -> Caller:
         return self.start().caller
 
-    def event_queue(self) -> EventQueue:
-        return self.start().event_queue
+    def event_queue(self) -> "EventQueue":
+        # A program with no watch does not import this.
+        from pyamqprpc._push.watching.event_queue import EventQueue
+
+        started = self.start()
+        with self._lock:
+            if started.event_queue is None:
+                started.event_queue = EventQueue(
+                    started.io, self.settings, self.metrics, self._holds_requests
+                )
+        return started.event_queue
 
     def _holds_requests(self) -> bool:
         return any(part.holds_requests() for part in self._parts.copy())

@@ -1,18 +1,22 @@
 """The commands ``call``, ``cast`` and ``ping``."""
 
+from __future__ import annotations
+
 import argparse
 import contextlib
 import time
 from collections.abc import Iterator
-from concurrent.futures import Future
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pyamqprpc._config import checks
 from pyamqprpc._errors import ConfigError, NoSuchMethod, UnsupportedVersion
-from pyamqprpc._rpc.calling.client import Client
-from pyamqprpc._rpc.wire import PING
 
 from .common import CLOSE_TIMEOUT, CONNECT_TIMEOUT, AddCommand, keywords, open_bus, print_json
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+    from pyamqprpc._rpc.calling.client import Client
 
 
 def add_commands(command: AddCommand) -> None:
@@ -67,6 +71,8 @@ def _cast(args: argparse.Namespace) -> None:
 
 
 def _ping(args: argparse.Namespace) -> None:
+    from pyamqprpc._rpc.wire import PING
+
     with _client(args) as client:
         began = time.monotonic()
         # An oslo.messaging server may answer with one of these errors, and is then alive too.

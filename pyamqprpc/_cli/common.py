@@ -1,5 +1,7 @@
 """What the commands share: connecting, waiting for a signal, reading words and printing."""
 
+from __future__ import annotations
+
 import argparse
 import contextlib
 import json
@@ -12,17 +14,16 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from prometheus_client import start_http_server
-
-from pyamqprpc._amqp.io_thread import IOThread
-from pyamqprpc._bus.bus import Bus
-from pyamqprpc._bus.connect import connect
 from pyamqprpc._config import checks
-from pyamqprpc._config.settings import Settings
 from pyamqprpc._errors import ConfigError
-from pyamqprpc._rpc.request import Request
+
+if TYPE_CHECKING:
+    from pyamqprpc._amqp.io_thread import IOThread
+    from pyamqprpc._bus.bus import Bus
+    from pyamqprpc._config.settings import Settings
+    from pyamqprpc._rpc.request import Request
 
 #: The longest wait for the broker, in a command that does one thing and ends.
 CONNECT_TIMEOUT = 10
@@ -51,6 +52,8 @@ def until_signal(
 
 
 def open_bus(args: argparse.Namespace, **options: Any) -> Bus:
+    from pyamqprpc._bus.connect import connect
+
     context = keywords(args.context)
 
     def add_context(request: Request) -> contextlib.nullcontext[None]:
@@ -131,6 +134,8 @@ def add_metrics_options(add: Callable[..., object]) -> None:
 
 
 def serve_metrics(args: argparse.Namespace) -> None:
+    from prometheus_client import start_http_server
+
     if args.metrics_port is not None:
         port = checks.whole("--metrics-port", args.metrics_port, 1, 65535)
         try:

@@ -1,4 +1,6 @@
-"""The command ``relay``. SQLAlchemy is imported only when it runs."""
+"""The command ``relay``."""
+
+from __future__ import annotations
 
 import argparse
 import contextlib
@@ -6,7 +8,6 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from pyamqprpc._bus.bus import Bus
 from pyamqprpc._config import checks
 from pyamqprpc._errors import ConfigError, Unavailable
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     import sqlalchemy
 
     from pyamqprpc import sql
+    from pyamqprpc._bus.bus import Bus
 
 
 def add_commands(command: AddCommand) -> None:
@@ -66,7 +68,7 @@ def database_errors() -> Iterator[None]:
         raise kind(f"cannot use the database: {describe(error)}") from error
 
 
-def engine_of(given: str | None) -> "sqlalchemy.Engine":
+def engine_of(given: str | None) -> sqlalchemy.Engine:
     """No error quotes the URL, or a piece of it that may be a password."""
     try:
         import sqlalchemy
@@ -94,11 +96,11 @@ def engine_of(given: str | None) -> "sqlalchemy.Engine":
         raise ConfigError(f"the database's URL is not one that {url.drivername} takes") from None
 
 
-def sources_of(names: list[str]) -> "list[sql.Source]":
+def sources_of(names: list[str]) -> list[sql.Source]:
     return [source for name in names for source in _sources(name)]
 
 
-def _sources(name: str) -> "list[sql.Source]":
+def _sources(name: str) -> list[sql.Source]:
     from pyamqprpc import sql
 
     found = load(name, "the sources", "app:sources")

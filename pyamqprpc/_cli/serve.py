@@ -1,11 +1,16 @@
 """The command ``serve``."""
 
-import argparse
+from __future__ import annotations
 
-from pyamqprpc._bus.bus import Bus
+import argparse
+from typing import TYPE_CHECKING
+
 from pyamqprpc._config import checks
 
 from .common import AddCommand, add_metrics_options, load, print_json, serve_metrics, until_signal
+
+if TYPE_CHECKING:
+    from pyamqprpc._bus.bus import Bus
 
 
 def add_commands(command: AddCommand) -> None:
