@@ -35,14 +35,17 @@ def dumps(value: Any, what: str, depth: int = MAX_DEPTH) -> str:
 
 def encode(value: Any, what: str, depth: int = MAX_DEPTH) -> bytes:
     """The JSON of a value, as UTF-8. ``what`` names the value in an ``EncodeError``."""
+    return encode_if_plain(value, depth) or _check_and_encode(value, what, depth)
+
+
+def encode_if_plain(value: Any, depth: int = MAX_DEPTH) -> bytes | None:
+    """The JSON of a value that msgspec writes exactly, and ``None`` for any other."""
     try:
         # Encoding comes first because it stops at a cycle, which `is_plain` would follow.
         encoded = _encode(value)
-        if type(value) is str or is_plain((value,), depth):
-            return encoded
+        return encoded if type(value) is str or is_plain((value,), depth) else None
     except Exception:
-        pass  # The full check will say what is wrong.
-    return _check_and_encode(value, what, depth)
+        return None
 
 
 def append(text: bytearray, value: Any, what: str, depth: int) -> None:

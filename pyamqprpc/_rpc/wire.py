@@ -243,7 +243,7 @@ def tail(method: str, args: dict[str, Any], more: str, may_wrap: bool, where: st
     # For speed, the search for such a key starts at the last colon, and so passes over a long last
     # value. It runs backwards, which lets it skip to each quotation mark.
     if may_wrap and members.rfind(b'"__', 0, members.rfind(b":")) >= 0:
-        return _enveloped_tail(bytes(members))
+        return enveloped_tail(bytes(members))
     return members
 
 
@@ -252,12 +252,8 @@ def is_enveloped(tail: Tail) -> bool:
     return tail.endswith(b'"}')
 
 
-def tail_of(members: str, enveloped: bool) -> bytes:
-    """A tail from any encoder's JSON object, which is given without its opening brace."""
-    return _enveloped_tail(members.encode()) if enveloped else members.encode()
-
-
-def _enveloped_tail(members: bytes) -> bytes:
+def enveloped_tail(members: bytes) -> bytes:
+    """A tail in an envelope, from a compact JSON object without its opening brace."""
     return _escape(members) + b'"}'
 
 

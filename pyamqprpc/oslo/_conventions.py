@@ -8,6 +8,7 @@ from oslo_messaging._drivers import amqpdriver
 from oslo_serialization import jsonutils
 
 from pyamqprpc._amqp.entities import Queue
+from pyamqprpc._base import exact_json
 from pyamqprpc._config.flags import Flags
 from pyamqprpc._errors import ConfigError
 from pyamqprpc._rpc import topology
@@ -15,8 +16,13 @@ from pyamqprpc._rpc import topology
 MAX_NAME_BYTES = 255  # This is AMQP's limit for queues, exchanges and routing keys.
 CONTEXT_PREFIX = "_context_"  # Each entry of a context travels under a key with this prefix.
 
-#: Encodes a value as JSON, with oslo's own conversions of datetimes, sets and the rest.
-encode = json.JSONEncoder(separators=(",", ":"), default=jsonutils.to_primitive).encode
+_convert_and_encode = json.JSONEncoder(separators=(",", ":"), default=jsonutils.to_primitive).encode
+
+
+def encode(value: Any) -> bytes:
+    """Return a value as JSON, with oslo's own conversions of datetimes, sets and the rest."""
+    # For speed, a value that needs no conversion is spared the standard library's encoder.
+    return exact_json.encode_if_plain(value) or _convert_and_encode(value).encode()
 
 
 def topic_and_address(target: Any, exchange: str) -> tuple[str, str]:

@@ -281,7 +281,7 @@ def _encode_request(context: Any, fields: dict[str, Any]) -> bytes:
     entries = context if isinstance(context, dict) else context.to_dict()
     payload = fields | {f"{CONTEXT_PREFIX}{key}": value for key, value in entries.items()}
     # The opening brace is left out, because the ids of each copy go in front.
-    return wire.tail_of(encode(payload)[1:], enveloped=_IS_ENVELOPED)
+    return wire.enveloped_tail(encode(payload)[1:])
 
 
 def _send_and_wait(caller: Caller, request: _OsloCall) -> Any:
