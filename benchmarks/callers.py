@@ -165,7 +165,11 @@ class Tasks:
             async with self._peer.connect_async(self._url) as echo:
                 await asyncio.gather(*(call_until_stopped(echo, lane, stop) for _ in range(tasks)))
 
-        return measure(lambda *args: asyncio.run(drive(*args)), 1, size, seconds, self._pids)
+        def run_loop(lane, stop):
+            asyncio.run(drive(lane, stop))
+
+        convert = getattr(self._peer, "convert", lambda value: value)
+        return measure(run_loop, 1, size, seconds, self._pids, convert)
 
 
 class Casts:

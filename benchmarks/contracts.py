@@ -19,6 +19,7 @@ LOADS = {
     STRUCTS: ("peers.typed_structs", 8, "100 records"),
     BYTES: ("peers.binary", 1, 1_000_000),
 }
+BYTES_PEERS = {"bare pika": "peers.bare_pika", "grpc": "peers.grpc_bytes"}
 
 
 def contracts(rig):
@@ -30,6 +31,9 @@ def contracts(rig):
         cells[case, OURS] = _cell(rig, str(ROOT), *load)
         if case != STRUCTS:  # The release has no Structs.
             cells[case, RELEASED] = _cell(rig, released, *load)
+    _, threads, size = LOADS[BYTES]
+    for peer in rig.chosen(BYTES_PEERS):
+        cells[BYTES, peer] = _cell(rig, str(ROOT), BYTES_PEERS[peer], threads, size)
     rig.interleave(cells)
 
 
@@ -50,7 +54,7 @@ def targets(series):
         (MODELS, MODELS, "≥ 1.6", "≥ 2.5"),
         (DATACLASSES, DATACLASSES, "≥ 1.2", "≥ 2"),
         (STRUCTS, DATACLASSES, "≥ 1.5", "≥ 3"),
-        (BYTES, BYTES, "", ""),
+        (BYTES, BYTES, "≥ 1.5", "≥ 3"),
     ]:
         ours = series("contracts", case, OURS, "rate")
         released = series("contracts", base, RELEASED, "rate")

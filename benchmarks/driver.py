@@ -5,7 +5,12 @@ from .rpc import CALLS, SIZE, _cells
 
 ONE = "1 thread"
 MANY = "64 threads"
-LOADS = {ONE: (1, SIZE), MANY: (64, SIZE), "100 records, 8 threads": (8, "100 records")}
+LOADS = {
+    ONE: (1, SIZE),
+    MANY: (64, SIZE),
+    "100 records, 8 threads": (8, "100 records"),
+    "1 MB, 1 thread": (1, 1_000_000),
+}
 
 
 def driver(rig):

@@ -1,72 +1,53 @@
 """The sections on streams and on asking every server."""
 
-import random
 import time
+from functools import partial
 
 import pyamqprpc
 
-from .meter import Growth, check
+from .meter import check
 from .peers import OURS
-from .records import port
 from .results import spread
 
 SERVERS = 200
-#: What is streamed: how many items, whether they are ports or numbers, and the reader's pause.
-STREAMS = {
-    "small items": (500_000, False, 0),
-    "200,000 ports": (200_000, True, 0),
-    "200,000 ports, reader pauses": (200_000, True, 3),
+FEW_SERVERS = 3
+#: The server's and the reader's class in `peers.streams`, for each way to stream.
+WAYS = {
+    OURS: ("Rows", "Reader"),
+    "aio": ("Rows", "AsyncReader"),
+    "typed": ("TypedRows", "TypedReader"),
+    "bare pika": ("PikaRows", "PikaReader"),
+    "grpc": ("GrpcRows", "GrpcReader"),
 }
-
-
-class Rows:
-    def __init__(self, url):
-        self._bus = pyamqprpc.connect(url)
-        self._bus.serve("rows", self)
-        self._growth = Growth()
-
-    @pyamqprpc.rpc
-    def rows(self, count, ports):
-        row = port(random.Random(0)) if ports else {}
-        for number in range(count):
-            yield row | {"n": number}
-
-    def growth(self):
-        return self._growth.megabytes()
-
-
-class Reader:
-    def __init__(self, url):
-        self._client = pyamqprpc.connect(url).client("rows")
-
-    def read(self, count, ports, pause):
-        growth = Growth()
-        began = time.monotonic()
-        seen = 0
-        for row in self._client.stream("rows", count=count, ports=ports):
-            if row["n"] != seen:
-                raise AssertionError(f"item {seen} was {row}")
-            seen += 1
-            if seen == 1000:
-                time.sleep(pause)
-        check(seen == count, f"the stream ended after {seen} items")
-        return {"rate": count / (time.monotonic() - began - pause), "reader_mb": growth.megabytes()}
+#: Each case's kind of item, the reader's pause, and a number of items that suits each way.
+STREAMS = {
+    "small items": ("small", 0, {OURS: 500_000, "aio": 500_000, "bare pika": 10_000, "grpc": 5000}),
+    "ports": ("port", 0, {OURS: 200_000, "typed": 50_000, "bare pika": 10_000, "grpc": 5000}),
+    "ports, reader pauses": ("port", 3, {OURS: 200_000}),
+    "64 KB of bytes": ("bytes", 0, {"typed": 3000, "bare pika": 3000, "grpc": 3000}),
+}
 
 
 def streams(rig):
     """Items a second, and the growth of both processes."""
 
-    def measure(load):
+    def measure(way, *load):
+        server_class, reader_class = WAYS[way]
         with rig.scope():
             url = rig.vhost()
-            server = rig.start("long_work:Rows", url)
-            figures = rig.start("long_work:Reader", url).call("read", *load)
+            server = rig.start(f"peers.streams:{server_class}", url)
+            figures = rig.start(f"peers.streams:{reader_class}", url).call("read", *load)
             return figures | {"server_mb": server.call("growth")}
 
-    if rig.chosen([OURS]):
-        rig.interleave(
-            {(case, OURS): lambda load=load: measure(load) for case, load in STREAMS.items()}
-        )
+    ways = rig.chosen(WAYS) + (["aio"] if rig.chosen([OURS]) else [])
+    rig.interleave(
+        {
+            (case, way): partial(measure, way, kind, count, pause)
+            for case, (kind, pause, counts) in STREAMS.items()
+            for way, count in counts.items()
+            if way in ways
+        }
+    )
 
 
 class Agents:
@@ -80,21 +61,32 @@ class Agents:
 
 
 def gather(rig):
-    """One question to 200 servers, each with a connection of its own."""
+    """One question to 3 and to 200 servers, beside a `submit` to each by its name."""
     if not rig.chosen([OURS]):
         return
-    url = rig.vhost()
-    share = SERVERS // 4
-    rig.start_all("long_work:Agents", [[url, n, share] for n in range(0, SERVERS, share)])
-    client = rig.keep(pyamqprpc.connect(url)).client("agents")
 
-    def measure():
+    def by_gather(client, count):
+        return client.gather("status").values()
+
+    def by_name(client, count):
+        return [client.options(server=f"host-{n}").submit("status") for n in range(count)]
+
+    def measure(ask, client, count):
         began = time.monotonic()
-        answers = [future.result() for future in client.gather("status").values()]
-        check(answers == ["up"] * SERVERS, f"{len(answers)} servers answered")
+        answers = [future.result() for future in ask(client, count)]
+        check(answers == ["up"] * count, f"{len(answers)} servers answered")
         return {"seconds": time.monotonic() - began}
 
-    rig.interleave({(f"{SERVERS} servers", OURS): measure})
+    cells = {}
+    for count, share in [(FEW_SERVERS, 1), (SERVERS, SERVERS // 4)]:
+        url = rig.vhost()
+        rig.start_all("long_work:Agents", [[url, n, share] for n in range(0, count, share)])
+        client = rig.keep(pyamqprpc.connect(url)).client("agents")
+        for peer, ask in [(OURS, by_gather), ("a call to each", by_name)]:
+            # The first question also makes the reply queue and starts the servers' workers.
+            measure(ask, client, count)
+            cells[f"{count} servers", peer] = partial(measure, ask, client, count)
+    rig.interleave(cells)
 
 
 SECTIONS = [streams, gather]
@@ -113,7 +105,8 @@ def targets(series):
         "",
     )
     for side in ("server", "reader"):
-        grown = [series("streams", case, OURS, f"{side}_mb") for case in STREAMS]
+        cases = [case for case, (_, _, counts) in STREAMS.items() if OURS in counts]
+        grown = [series("streams", case, OURS, f"{side}_mb") for case in cases]
         yield (
             f"Growth of a stream's {side}, MB",
             list(map(max, zip(*grown, strict=True))),

@@ -24,6 +24,7 @@ FEW = "3 records, 64 threads"
 SOME = "100 records, 8 threads"
 MANY = "5,000 records, 1 thread"
 TASKS = "64 tasks"
+TASKS_SOME = "100 records, 8 tasks"
 CAST = "cast"
 SUBMIT_CAST = "submit_cast, 1,000 outstanding"
 RECORDS = {
@@ -46,6 +47,10 @@ def _cells(rig, peers, loads, with_context=False):
         url = rig.vhost()
         pids = _serve(rig, peer, url, [rig.broker_pid])
         callers[peer] = rig.start("callers:Threads", PEERS[peer], [url], pids, with_context)
+    return _cells_of(rig, callers, loads)
+
+
+def _cells_of(rig, callers, loads):
     return {
         (case, peer): partial(worker.call, "run", *load, rig.options.seconds)
         for case, load in loads.items()
@@ -88,21 +93,20 @@ def newest(rig):
 
 
 def features(rig):
-    """What a contract and middleware cost, and a plain call beside release 0.2.0."""
-    cells = _cells(rig, [OURS, RELEASED, "middleware"], {SHORT: RECORDS[SHORT]})
+    """What a contract, middleware and tracing cost, and a plain call beside release 0.2.0."""
+    cells = _cells(rig, [OURS, RELEASED, "middleware", "tracing"], {SHORT: RECORDS[SHORT]})
     cells |= _cells(rig, [OURS, RELEASED], {ALONE: (1, SIZE)})
     rig.interleave(cells | _cells(rig, [OURS, "typed"], {FEW: RECORDS[FEW]}))
 
 
 def tasks(rig):
-    """Calls from asyncio, beside aio-pika and beside release 0.2.0's `submit` on a thread."""
-    cells = {}
-    for peer in rig.chosen([OURS, RELEASED, "aio-pika"]):
+    """Calls from asyncio, beside aio-pika, gRPC and release 0.2.0's `submit` on a thread."""
+    callers = {}
+    for peer in rig.chosen([OURS, RELEASED, "aio-pika", "grpc"]):
         url = rig.vhost()
         pids = _serve(rig, peer, url, [rig.broker_pid])
-        worker = rig.start("callers:Tasks", PEERS[peer], url, pids)
-        cells[TASKS, peer] = partial(worker.call, "run", 64, SIZE, rig.options.seconds)
-    rig.interleave(cells)
+        callers[peer] = rig.start("callers:Tasks", PEERS[peer], url, pids)
+    rig.interleave(_cells_of(rig, callers, {TASKS: RECORDS[SHORT], TASKS_SOME: RECORDS[SOME]}))
 
 
 def casts(rig):

@@ -27,5 +27,7 @@ PEERS = {
     "grpc": "peers.grpc_peer",
     "typed": "peers.typed",
     "middleware": "peers.middleware",
+    "tracing": "peers.tracing",
+    "bare pika": "peers.bare_pika",
     RELEASED: "peers.released",
 }

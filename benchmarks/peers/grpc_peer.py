@@ -1,8 +1,9 @@
 """gRPC with typed messages, straight from caller to server. The broker's URL only names a file."""
 
+import functools
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
 import grpc
@@ -16,6 +17,10 @@ messages, services = grpc.protos_and_services("benchmarks/peers/echo.proto")
 class Echo(services.EchoServicer):
     def Echo(self, request, context):
         return request.value
+
+    def Repeat(self, request, context):
+        for number in range(request.number):
+            yield messages.Item(number=number, value=request.value)
 
 
 def convert(value):
@@ -34,11 +39,27 @@ def serve(url):
     return server
 
 
+@functools.cache
+def _address(url):
+    port = _port_file(url).read_text()
+    _port_file(url).unlink()
+    return f"127.0.0.1:{port}"
+
+
+def open_channel(url):
+    return grpc.insecure_channel(_address(url), OPTIONS)
+
+
 @contextmanager
 def connect(url, context=None):
-    port = _port_file(url).read_text()
     texts = {k: str(v) for k, v in (context or {}).items()}
-    _port_file(url).unlink()
-    with grpc.insecure_channel(f"127.0.0.1:{port}", OPTIONS) as channel:
+    with open_channel(url) as channel:
         echo = services.EchoStub(channel).Echo
         yield lambda value: echo(messages.Request(value=value, context=texts))
+
+
+@asynccontextmanager
+async def connect_async(url):
+    async with grpc.aio.insecure_channel(_address(url), OPTIONS) as channel:
+        echo = services.EchoStub(channel).Echo
+        yield lambda value: echo(messages.Request(value=value))

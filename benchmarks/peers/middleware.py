@@ -14,13 +14,13 @@ def empty(request):
     yield
 
 
-def serve(url):
-    bus = pyamqprpc.connect(url, server_middleware=[empty])
+def serve(url, layer=empty):
+    bus = pyamqprpc.connect(url, server_middleware=[layer])
     return bus, bus.serve("echo", Echo())
 
 
 @contextmanager
-def connect(url, context=None):
-    with pyamqprpc.connect(url, client_middleware=[empty]) as bus:
+def connect(url, context=None, layer=empty):
+    with pyamqprpc.connect(url, client_middleware=[layer]) as bus:
         client = bus.client("echo", context=context)
         yield lambda value: client.call("echo", value=value)
