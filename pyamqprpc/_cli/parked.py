@@ -24,7 +24,7 @@ def add_commands(command: AddCommand) -> None:
     parked("words", metavar="ID", nargs="*", default=[], help="with none, every parked cast")
 
 
-class _Selection:
+class _CastChooser:
     """Decides what one run of the command does with each parked cast, and keeps the results.
 
     Many servers may have parked one fanout cast. Its copies share an id, and only one is replayed.
@@ -70,12 +70,12 @@ def _parked(args: argparse.Namespace) -> None:
 
     topic = checks.name("topic", args.topic, topology.MAX_TOPIC_BYTES)
     wanted = {word.strip().lower() for word in args.words}
-    selection = _Selection(args.action, wanted)
+    chooser = _CastChooser(args.action, wanted)
     bus = open_bus(args, connect_timeout=CONNECT_TIMEOUT)
     try:
         io, settings = internals(bus)
-        parked_casts.visit(io, topic, selection.choose, selection.on_done, flags=settings.flags)
-        spare = selection.spare_copies
+        parked_casts.visit(io, topic, chooser.choose, chooser.on_done, flags=settings.flags)
+        spare = chooser.spare_copies
 
         def drop_spare(cast: ParkedCast) -> Action:
             # A replayed cast that is parked again has a new id, so this drops only old copies.
@@ -85,10 +85,10 @@ def _parked(args: argparse.Namespace) -> None:
             parked_casts.visit(io, topic, drop_spare, lambda *_: None, flags=settings.flags)
     finally:
         bus.close(CLOSE_TIMEOUT)
-    if selection.troubles:
-        first, *others = selection.troubles
+    if chooser.troubles:
+        first, *others = chooser.troubles
         raise Unavailable(f"{first} (and {len(others)} more)" if others else first)
-    missing = wanted - selection.found
+    missing = wanted - chooser.found
     if missing:
         raise ConfigError(f"{topic} has no parked cast {min(missing)!r:.80}")
 
