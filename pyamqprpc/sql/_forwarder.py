@@ -10,9 +10,10 @@ from pyamqprpc._base.clock import monotonic
 from pyamqprpc._errors import Closed, EncodeError
 from pyamqprpc._push.publishing.publisher import Publisher, outbox_of
 
+from ._ledger import MAX_KEYS
 from ._progress import Progress
 from ._revisions import ALL, Fold
-from ._transactions import NotedBatch, Superseded, Transactions
+from ._transactions import BATCH, NotedBatch, Superseded, Transactions
 from ._trouble import warn
 
 MIN_BACKOFF = 0.05
@@ -142,7 +143,7 @@ class Forwarder:
         # Only the fold adds the notes that a joined row leads to, and ends a call for a resync.
         if fold.reached or ALL in fold.notes:
             return True
-        if is_last and len(fold.notes) > MAX_UNFOLDED:
+        if len(fold.notes) > (MAX_UNFOLDED if is_last else MAX_KEYS - BATCH):
             return True
         return monotonic() > self._folded_at + FOLD_EVERY
 

@@ -11,6 +11,8 @@ from . import _taps
 from ._backend import VERSION, Backend, Position, parsed, query
 from ._revisions import ALL, Counts, Fold
 
+MAX_KEYS = 5000  # So many keys of the longest kind fit in MariaDB's smallest usual packet, 16 MB.
+
 
 class NoteCount(NamedTuple):
     notes: int
@@ -197,12 +199,13 @@ class Ledger:
         text = f"UPDATE {self._ours}sources SET challenge = :token WHERE type = :type"
         self._execute(connection, text, token=token)
 
-    def add_notes(self, connection: sa.Connection, keys: Iterable[str]) -> None:
+    def add_notes(self, connection: sa.Connection, keys: Sequence[str]) -> None:
         text = (
             f"INSERT INTO {self._ours}notes (type, id) "
             f"SELECT :type, given.key FROM {self._backend.json_rows} AS given"
         )
-        self._with_object(connection, text, dict.fromkeys(keys))
+        for start in range(0, len(keys), MAX_KEYS):
+            self._with_object(connection, text, dict.fromkeys(keys[start : start + MAX_KEYS]))
 
     def _with_object(
         self, connection: sa.Connection, text: str, object: Mapping[str, int | None]

@@ -1,5 +1,6 @@
 """Reading notes and folding them: revisions, snapshots, rival relays and bad rows."""
 
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -7,9 +8,9 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
 from pyamqprpc import Unavailable, sql
-from pyamqprpc.sql import _postgresql, _transactions
+from pyamqprpc.sql import _ledger, _postgresql, _transactions
 
-from .kit import add, on_each_driver, on_postgresql, relayed, relayed_data
+from .kit import add, on_each_driver, on_mariadb, on_postgresql, relayed, relayed_data
 from .models import A, Group, Port, Rule, groups, groups_loaded_by, load_groups, ports
 
 
@@ -161,6 +162,24 @@ def test_a_row_that_fails_its_query_is_singled_out_in_the_same_snapshot(db):
     batch = store.read_batch()
     assert sorted(each.data["part"] for each in batch.updated) == [20, 30, 60]
     assert (list(batch.unread), batch.deleted) == (["0"], [])
+
+
+@on_mariadb
+def test_a_parent_may_have_more_children_than_one_statement_can_name(db, mariadb, monkeypatch):
+    monkeypatch.setattr(_ledger, "MAX_KEYS", 50)
+    joins = [Port.group_id == Group.id]
+    source = sql.Source("ports", Port.id, joins=joins, columns=[Group.name])
+    Group.metadata.create_all(db.engine)
+    children = [{"id": uuid.uuid4(), "group_id": 1} for _ in range(1000)]
+    db.commit(add(Group, id=1), sa.insert(Port).values(children))
+    db.install(source)
+    [(usual,)] = mariadb.execute("SELECT @@global.max_allowed_packet")
+    db.callback(mariadb.execute, f"SET GLOBAL max_allowed_packet = {usual}")
+    mariadb.execute("SET GLOBAL max_allowed_packet = 32768")
+    store = db.store(source, db.new_engine())
+    db.commit("UPDATE groups SET name = 'new'")
+    assert store.fold(store.read_batch().fold)
+    assert db.count("notes") == 1000
 
 
 def test_sources_of_the_same_table_keep_their_own_notes(db):
