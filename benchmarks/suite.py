@@ -25,6 +25,7 @@ from . import (
     rpc,
     sql,
     sql_costs,
+    sql_joined,
 )
 
 MODULES = [
@@ -44,6 +45,7 @@ MODULES = [
     resync,
     sql,
     sql_costs,
+    sql_joined,
     qpid,
 ]
 SECTIONS = {section.__name__: section for module in MODULES for section in module.SECTIONS}
