@@ -8,25 +8,22 @@ import sys
 from pathlib import Path
 from urllib.parse import quote, unquote
 
-from api import EXCHANGE, Group, Port, add_token
+from api import EXCHANGE, PortConfig, add_token
 
 import pyamqprpc
 
 
-def start(bus: pyamqprpc.Bus, host: str, folder: Path) -> pyamqprpc.Watch[Port]:
-    def apply(change: pyamqprpc.Change[Port]) -> None:
+def start(bus: pyamqprpc.Bus, host: str, folder: Path) -> pyamqprpc.Watch[PortConfig]:
+    def apply(change: pyamqprpc.Change[PortConfig]) -> None:
         """If this raises, say for a full disk, it is logged and run again."""
         file = folder / f"{quote(change.id, safe='')}.port"
         if change.new is None:
             file.unlink(missing_ok=True)
             return
         port = change.new.data
-        group = groups.use(port.group_id)  # This runs again when the group changes.
-        open_ports = group.data.open_ports if group else []
-        file.write_text(f"{port.name} in {port.group_id} allows {open_ports}\n")
+        file.write_text(f"{port.name} in {port.group} allows {port.open_ports}\n")
 
-    groups = bus.watch("groups", model=Group)
-    ports = bus.watch("ports", model=Port, on_change=apply, workers=8)
+    ports = bus.watch("ports", model=PortConfig, on_change=apply, workers=8)
     ports.subscribe(host=host)  # This includes ports that are made or moved here later.
     left_by_an_earlier_run = [unquote(file.stem) for file in folder.glob("*.port")]
     ports.revisit(*left_by_an_earlier_run)

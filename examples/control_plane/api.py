@@ -21,7 +21,9 @@ class Port:
 
 
 @dataclass
-class Group:
+class PortConfig:
+    name: str
+    group: str | None
     open_ports: list[int]
 
 

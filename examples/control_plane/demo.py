@@ -17,7 +17,7 @@ from uuid import uuid4
 
 import sqlalchemy as sa
 from api import EXCHANGE, Network, PortNotFound, add_token
-from server import SOURCES, ports, rules, tables
+from server import SOURCE, ports, rules, tables
 
 import pyamqprpc
 from pyamqprpc import sql
@@ -44,7 +44,7 @@ class Demo:
         print(f"1. A server keeps ports and security groups in {self.engine.name}.")
         tables.create_all(self.engine, checkfirst=False)  # never take over a table that is there
         self.cleanup.callback(tables.drop_all, self.engine)
-        self.cleanup.callback(sql.uninstall, self.engine, *SOURCES)
+        self.cleanup.callback(sql.uninstall, self.engine, SOURCE)
         self.execute("INSERT INTO example_groups VALUES ('web'), ('db')")
         self.execute("INSERT INTO example_rules VALUES ('web', 80), ('db', 5432)")
         self.start(self.url, "server.py")
@@ -59,7 +59,7 @@ class Demo:
         except PortNotFound as error:
             print(f"     binding a made-up port raises {error!r}")
 
-        print("2. An agent on each host follows that host's ports, and the groups that they use.")
+        print("2. An agent on each host follows that host's ports, with their groups' rules.")
         agents = {host: self.start_agent(host) for host in HOSTS}
         self.show()
 

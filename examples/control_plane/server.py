@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from uuid import UUID, uuid4
 
 import sqlalchemy as sa
-from api import EXCHANGE, Group, Network, Port, PortNotFound
+from api import EXCHANGE, Network, Port, PortNotFound
 
 import pyamqprpc
 from pyamqprpc import sql
@@ -58,17 +58,13 @@ class NetworkService(Network):
         return Port(*row)
 
 
-def load_groups(db: sa.Connection, ids: list[str]) -> dict[str, Group]:
-    found = {id: Group([]) for id in ids}
-    for rule in db.execute(rules.select().where(rules.c.group_id.in_(ids)).order_by(rules.c.port)):
-        found[rule.group_id].open_ports.append(rule.port)
-    return found
-
-
-SOURCES = [
-    sql.Source("ports", ports.c.id, columns=list(ports.c), labels=[ports.c.host]),
-    sql.Source("groups", groups.c.id, parts=[rules.c.group_id], load=load_groups),
-]
+SOURCE = sql.Source(
+    "ports",
+    ports.c.id,
+    joins=[ports.c.group_id == groups.c.id, rules.c.group_id == groups.c.id],
+    columns=[ports.c.name, groups.c.id.label("group"), rules.c.port.label("open_ports")],
+    labels=[ports.c.host],
+)
 
 
 @contextmanager
@@ -82,9 +78,9 @@ def check_token(request: pyamqprpc.Request) -> Iterator[None]:
 if __name__ == "__main__":
     engine = sa.create_engine(os.environ["DATABASE_URL"])
     tables.create_all(engine)
-    sql.install(engine, *SOURCES)
+    sql.install(engine, SOURCE)
     with pyamqprpc.connect(exchange=EXCHANGE, server_middleware=[check_token]) as bus:
-        sql.publish(bus, engine, *SOURCES)
+        sql.publish(bus, engine, SOURCE)
         bus.serve("example-network", NetworkService(engine), raises=[PermissionError])
         print("serving", flush=True)
         bus.wait()

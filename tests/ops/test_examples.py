@@ -42,7 +42,7 @@ def test_the_demo_runs_on_postgresql_and_leaves_no_table(spawn):
 @pytest.mark.slow
 def test_the_demo_fails_if_an_agent_differs_from_the_database(spawn, tmp_path):
     agent = shutil.copytree(DEMO.parent, tmp_path / "copy") / "agent.py"
-    agent.write_text(agent.read_text().replace("{open_ports}", "{open_ports[:1]}"))
+    agent.write_text(agent.read_text().replace("open_ports}", "open_ports[:1]}"))
     demo = spawn(agent.with_name("demo.py"))
     assert demo.readlines(120)[-1].startswith("4. ")
     assert (demo.wait(), demo.stderr) == (1, "The agents did not get what they should.\n")

@@ -161,7 +161,7 @@ def test_the_session_commits_before_the_reply_and_rolls_back_on_an_error(howto, 
     engine.dispose()
 
 
-def test_the_tutorials_agent_keeps_the_group_of_a_port_that_left_and_came_back(
+def test_an_agent_keeps_the_group_of_a_port_that_left_and_came_back(
     memory_bus, control_plane, tmp_path
 ):
     api = control_plane("api")
@@ -169,16 +169,17 @@ def test_the_tutorials_agent_keeps_the_group_of_a_port_that_left_and_came_back(
     rows = {}
     handled = queue.Queue()
 
-    class SlowBus:
-        """Its watches run one handler at a time, and each run then waits for a turn."""
-
-        def watch(self, name, on_change=None, workers=1, **options):
-            def apply_slowly(change):
-                on_change(change)
-                handled.put(change)
-                assert turns.acquire(timeout=30)
-
-            return memory_bus.watch(name, on_change=on_change and apply_slowly, **options)
+    def apply_slowly(change):
+        """Each run waits for a turn when it has done its work."""
+        file = tmp_path / f"{change.id}.port"
+        if change.new is None:
+            file.unlink(missing_ok=True)
+        else:
+            port = change.new.data
+            open_ports = groups.use(port.group_id).data["open_ports"]
+            file.write_text(f"{port.name} in {port.group_id} allows {open_ports}\n")
+        handled.put(change)
+        assert turns.acquire(timeout=30)
 
     def move(id, host):
         revision = rows[id].revision + 1 if id in rows else 1
@@ -192,7 +193,9 @@ def test_the_tutorials_agent_keeps_the_group_of_a_port_that_left_and_came_back(
 
     memory_bus.publisher("groups", fetch=lambda ids: [Resource("web", 1, {"open_ports": [80]})])
     ports = memory_bus.publisher("ports", model=api.Port, fetch=fetch, list_ids=lambda host: [])
-    agent = control_plane("agent").start(SlowBus(), "h1", tmp_path)
+    groups = memory_bus.watch("groups")
+    agent = memory_bus.watch("ports", model=api.Port, on_change=apply_slowly)
+    agent.subscribe(host="h1")
     first = uuid4()
     second = uuid4()
     assert agent.wait_synced()
