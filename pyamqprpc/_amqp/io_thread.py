@@ -32,8 +32,6 @@ PACE_POLL = 0.001
 #: ``pace_burst`` pauses after this many commands, for just long enough to hand over the GIL.
 BURST = 100
 BURST_PAUSE = 0.00001
-#: How often a thread in ``wait_for`` looks for an outage or a close.
-SET_UP_POLL = 0.02
 
 T = TypeVar("T")
 
@@ -93,6 +91,8 @@ class IOThread:
         self._after_write: list[_Command] = []
         # The locks that users' threads wait on, and that the end of this turn releases.
         self._to_release: list[threading.Lock] = []
+        # For each thread in `wait_for`: the event that wakes it, and the test of whether to do so.
+        self._set_up_waits: dict[threading.Event, Callable[[], bool]] = {}
         # The sockets through which other threads end this thread's sleep.
         self._wakeup = Wakeup()
         # Whether a new command must ring the wakeup. This spares a busy thread the system call.
@@ -219,14 +219,20 @@ class IOThread:
 
     def wait_for(self, done: threading.Event, *, through_outage: bool) -> bool:
         """In a user's thread, wait up to ``connect_timeout`` for something to be set up."""
-        deadline = monotonic() + self._settings.connect_timeout
-        while not done.wait(SET_UP_POLL):
-            if self.stopping or monotonic() > deadline:
-                return False
+
+        def is_over() -> bool:
             in_outage = self.connection is None or self.blocked
-            if in_outage and not through_outage:
-                return False
-        return True
+            return done.is_set() or self.stopping or (in_outage and not through_outage)
+
+        over = threading.Event()
+        self._set_up_waits[over] = is_over
+        try:
+            # The I/O thread repeats the test after each turn, and may have taken its last one.
+            if not is_over():
+                over.wait(self._settings.connect_timeout)
+        finally:
+            del self._set_up_waits[over]
+        return done.is_set()
 
     def stop(self, abort: bool = False) -> None:
         """Close the connection and end the thread. ``abort`` does not wait for the broker."""
@@ -395,6 +401,10 @@ class IOThread:
         for lock in self._to_release:
             lock.release()
         self._to_release.clear()
+        if self._set_up_waits:
+            for over, is_over in self._set_up_waits.copy().items():
+                if is_over():
+                    over.set()
 
     def _prepare_to_sleep(self) -> float:
         """Ask to be woken by ``soon``, and return when to wake up regardless."""
