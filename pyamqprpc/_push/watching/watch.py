@@ -16,28 +16,16 @@ from pyamqprpc._push.resource import Change, Data, Id, Resource, Value, as_id, u
 from pyamqprpc._push.yielding_lock import YieldingLock
 
 from .event_queue import EventQueue
+from .group import OpenWatch, WatchGroup, wait_for_rest
 from .reader import Reader
 from .rules import WatchRules, WatchUsage
 from .syncer import Syncer
 from .workers import HandlerRun, NoAnswerYet, Workers, current_run
 
-# How often a wait looks for the end of a broker's alarm, and for rest. Nothing announces either.
+__all__ = ["Watch", "WatchGroup", "wait_for_rest"]
+
+# How often a wait looks for the end of a broker's alarm, which nothing announces.
 POLL = 0.1
-REST_POLL = 0.002
-
-
-class WatchGroup:
-    """The watches of one bus in one process. Any thread may use it.
-
-    ``lock`` guards the rules of all of them. It is never held while users' code runs.
-    """
-
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        # The condition for a cache's new answer, for work that is handled, and for a close.
-        self.progress = threading.Condition(self.lock)
-        # The open watches, by their rules.
-        self.watches: dict[WatchRules, Watch[Any]] = {}
 
 
 class Watch(Generic[Data]):
@@ -117,7 +105,7 @@ class Watch(Generic[Data]):
                     on_change,
                 )
                 self._rules.wake_workers = self._workers.wake
-            group.watches[self._rules] = self
+            group.watches[self._rules] = OpenWatch(self._rules, self._syncer, self._workers)
             io.soon(self._event_queue.add, self._syncer)
             owner.add(self._part)
         with owner.starting(self._part):
@@ -384,7 +372,7 @@ class Watch(Generic[Data]):
     def _is_synced_with_used(self) -> bool:
         watches = self._group.watches
         used = [watches.get(rules) for rules in self._rules.used]
-        return self.synced and all(watch and watch.synced for watch in used)
+        return self.synced and all(watch and not watch.syncer.stale_for() for watch in used)
 
     def _wait(self, is_done: Callable[[], bool], deadline: float) -> bool:
         """The caller holds the lock."""
@@ -404,25 +392,6 @@ class Watch(Generic[Data]):
             self._cache.resync(monotonic(), rebind=True)
             self._io.soon(self._syncer.resync_begun, "manual")
         self._io.pace()
-
-    def _start_round(self) -> None:
-        """Start a round of ``wait_for_rest``. The caller holds the lock."""
-        self._rules.allow_lookups()
-        self._cache.resync(monotonic(), rebind=False)
-        self._rules.wake_syncer()
-
-    def _why_restless(self) -> str | None:
-        """What keeps the watch from being at rest, if anything does. The caller holds the lock."""
-        if not self.synced:
-            return f"{self._route.type} is not synced: {self._syncer.why_no_answer()}"
-        for used in self._rules.used:
-            if used.is_closed:
-                return f"{self._route.type} uses the watch of {used.type}, which is closed"
-        ids = self._rules.queue.restless()
-        if ids and self._workers:
-            why = self._workers.last_failure or "it has raised no error"
-            return f"on_change of {self._route.type} has not handled {ids[:10]}: {why}"
-        return None
 
     # Closing
 
@@ -467,46 +436,6 @@ class Watch(Generic[Data]):
         if self._rules.is_closed:
             raise Closed(f"the watch of {self._route.type!r} is closed{self._io.crash_note}")
         return self._lock
-
-
-def wait_for_rest(group: WatchGroup, timeout: float, skip: float) -> None:
-    """Wait until no handler has anything left to do about the present state of the sources.
-
-    Nothing shows whether an event is still on its way. So each round resyncs every watch, and the
-    watches are at rest after a round in which no handler ran, and so none wrote to a source.
-    """
-    deadline = _deadline(timeout)
-    checks.seconds("skip", skip, zero=True)
-
-    def finish_round() -> None:
-        while True:
-            found = [watch._why_restless() for watch in group.watches.values()]
-            reasons = [reason for reason in found if reason]
-            if not reasons:
-                return
-            if monotonic() > deadline:
-                reasons.append(f"handlers ran {count_runs() - runs_at_start} times meanwhile")
-                raise TimeoutError(f"no rest within {timeout:g} s: {'; '.join(reasons)}")
-            group.progress.wait(REST_POLL)
-
-    def count_runs() -> int:
-        return sum(rules.queue.runs for rules in group.watches)
-
-    with group.progress:
-        runs_at_start = count_runs()
-        for rules in group.watches:
-            rules.advance(monotonic(), skip)
-            rules.wake_workers()
-        while True:
-            finish_round()
-            runs = count_runs()
-            for watch in group.watches.values():
-                watch._start_round()
-            finish_round()
-            if count_runs() == runs:
-                return
-            if monotonic() > deadline:
-                raise TimeoutError(f"no rest within {timeout:g} s: the handlers keep running")
 
 
 def _require_open(run: HandlerRun) -> None:
