@@ -38,6 +38,15 @@ def test_a_message_before_a_refused_one_is_never_said_to_be_unsent(text, confirm
     assert outcomes == [PublishOutcome[name] for name in expected.split()]
 
 
+def test_a_message_is_forbidden_if_any_of_its_keys_is():
+    class WithMoreKeys(Message):
+        more_keys = (b"b",)
+
+    messages = [*written("a"), Written(WithMoreKeys(b"a", b""), 0, returned=False), *written("c")]
+    outcomes = refusals.outcomes(messages, Refused(403, NO_KEY), confirmed_any=True)
+    assert [each.name for each in outcomes] == ["UNKNOWN", "FORBIDDEN", "DROPPED"]
+
+
 def test_a_stuck_confirm_holds_new_keys_up_only_once():
     guard = KeyGuard()
     stuck = Message(b"a", b"")

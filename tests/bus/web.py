@@ -1,6 +1,7 @@
 """A WSGI application that connects before gunicorn forks."""
 
 import os
+import time
 
 import pyamqprpc
 from tests.bus.kit import be_patient
@@ -10,6 +11,9 @@ bus = pyamqprpc.connect()
 client = bus.client("svc")
 things = bus.publisher("things")
 client.call("echo")
+assert things.flush()
+# uWSGI forks without the GIL, so a worker hangs if the I/O thread is still at work at that moment.
+time.sleep(0.3)
 
 
 def app(environ, start_response):

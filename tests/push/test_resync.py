@@ -322,6 +322,19 @@ def test_a_refused_event_is_replaced_by_a_notice_that_is_sent_until_confirmed(
     scene.expect(watch, missed)
 
 
+@pytest.mark.parametrize("key", ["a", "", "pyamqprpc:label:host=h1"])
+def test_an_event_counts_once_as_refused_whichever_of_its_keys_is(scene, admin, key):
+    scene.watch(served=False)
+    publisher = scene.agent.publisher("groups")
+    admin.declare_queue("full", arguments={"x-max-length": 0, "x-overflow": "reject-publish"})
+    admin.bind("full", scene.exchange, key)
+    scene.update("a", publisher=publisher, host="h1")
+    assert publisher.flush()
+    assert scene.metric("publishes_total", kind="event") == 1
+    assert scene.metric("publishes_total", kind="event", outcome="refused") == 1
+    wait_until(lambda: scene.resyncs() == {"publisher_lost": 1})
+
+
 @both_modes
 def test_a_manual_resync_binds_and_fetches_everything_again(routed, admin, everything):
     watch = routed.watch(everything=everything)
