@@ -1,6 +1,5 @@
 """The public face of calling, for threads: a client and its options."""
 
-import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, TypedDict, TypeVar, overload
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, TypedDic
 from pyamqprpc._config import checks
 from pyamqprpc._config.settings import Settings, exchange_name
 from pyamqprpc._errors import ConfigError
-from pyamqprpc._rpc import contract, versions, wire
+from pyamqprpc._rpc import contract, versions
 
 from .aio import AsyncClient
 from .caller import Caller, time_to_wait
@@ -77,8 +76,7 @@ class Client:
         # This function gives the bus's `Caller` in this process, which a fork replaces.
         self._caller = caller
         self._settings = settings
-        self._options = _checked(options, topic)
-        self._requester = Requester(settings, topic, self._options)
+        self._requester = Requester(settings, topic, _checked(options))
 
     def __repr__(self) -> str:
         target = self._requester.target
@@ -92,7 +90,7 @@ class Client:
     def options(self, **options: "Unpack[ClientOptions]") -> "Client":
         """A new client with these options changed; see :meth:`Bus.client`."""
         topic = self._requester.target.topic
-        return Client(self._caller, self._settings, topic, {**self._options, **options})
+        return Client(self._caller, self._settings, topic, {**self._requester.options, **options})
 
     @overload
     def call(self, method: str, /, **kwargs: Any) -> Any: ...
@@ -241,7 +239,7 @@ def _outcome(caller: Caller, call: Outgoing) -> Any:
     return call.conclude()
 
 
-def _checked(given: Mapping[str, Any], topic: str) -> dict[str, Any]:
+def _checked(given: Mapping[str, Any]) -> dict[str, Any]:
     """Every option, with the default of each that is not given."""
     for key in given:
         checks.choice("a client's option", key, _DEFAULTS)
@@ -258,15 +256,11 @@ def _checked(given: Mapping[str, Any], topic: str) -> dict[str, Any]:
     if options["fanout"] and options["server"] is not None:
         raise ConfigError("fanout=True reaches every server, so it cannot go with server=")
     if options["context"] is not None:
-        options["context"] = _private_context(options["context"], topic)
+        _check_context(options["context"])
     options["raises"] = contract.error_classes(options["raises"])
     return options
 
 
-def _private_context(context: object, topic: str) -> dict[str, Any]:
-    """A copy of the context, which the program's later changes do not reach."""
+def _check_context(context: object) -> None:
     if not isinstance(context, Mapping) or not all(isinstance(key, str) for key in context):
         raise ConfigError("context must be a dict whose keys are text")
-    # Encoding names a value that is not JSON, where copying might fail in some obscure way.
-    wire.context_fields(context, topic)
-    return copy.deepcopy(dict(context))

@@ -38,11 +38,12 @@ class Requester:
     """
 
     def __init__(self, settings: Settings, topic: str, options: Mapping[str, Any]) -> None:
-        """``options`` has every option of a client, and they have been checked."""
+        """``options`` has every option of a client. All are checked, but the context's values."""
         self.target = _target(topic, options["exchange"] or settings.exchange, options)
         self.timeout: float = options["timeout"]
         self._settings = settings
-        self._options = options
+        # The client's options, with a context that the program's later changes do not reach.
+        self.options = dict(options)
         # The words that follow the method's name in errors.
         self._on_server = f" on server {options['server']!r}" if options["server"] else ""
         # The rest are parts of a request's JSON text, which are encoded only once, for speed.
@@ -51,13 +52,16 @@ class Requester:
         self._call_fields = wire.call_fields(options["idempotent"], options["monitor_timeout"])
         if not self.target.per_call:
             self._call_fields += wire.BUNDLE_FIELD
+        # Encoding has named any value that is not JSON, where copying might fail obscurely.
+        if options["context"] is not None:
+            self.options["context"] = _copy_of(options["context"])
 
     def call(
         self, caller: Caller, recipient: Recipient, method: Any, args: Args, kwargs: Kwargs
     ) -> Outgoing:
         call = self._compose(Outgoing, caller, recipient, method, args, kwargs, self._call_fields)
         call.takes_raw_result = recipient.waits or call.finishes_on_pool
-        if call.method == wire.PING and self._options["server"] is not None:
+        if call.method == wire.PING and self.options["server"] is not None:
             # A ping to a named server goes past the requests that wait in that server's queue.
             call.via = self.target.control_key
         return _submit(caller, call)
@@ -71,9 +75,7 @@ class Requester:
     def gather(
         self, caller: Caller, recipient: Recipient, method: Any, args: Args, kwargs: Kwargs
     ) -> Outgoing:
-        fields = wire.call_fields(
-            idempotent=False, monitor_timeout=self._options["monitor_timeout"]
-        )
+        fields = wire.call_fields(idempotent=False, monitor_timeout=self.options["monitor_timeout"])
         fields += wire.fields({"_gather": True})
         call = self._compose(GatherCall, caller, recipient, method, args, kwargs, fields)
         call.takes_raw_result = True
@@ -107,7 +109,7 @@ class Requester:
 
         typed = None
         fields = self._scope_fields
-        raises = self._options["raises"]
+        raises = self.options["raises"]
         if not isinstance(method, str) or not method or args:
             typed, mark, fields = self._contract_method(method)
             method = mark.name
@@ -122,10 +124,10 @@ class Requester:
         origin = running.get()
         if origin and origin.has_ended:
             origin = None
-        context = self._options["context"]
+        context = self.options["context"]
         deadline = began + self.timeout
         inherits_deadline = False
-        if origin and self._options["inherit"]:
+        if origin and self.options["inherit"]:
             if context is None:
                 context = origin.context
             if not is_cast and origin.deadline < deadline:
@@ -161,7 +163,7 @@ class Requester:
     def _encode(
         self, method: str, kwargs: Kwargs, fields: str, context: Any, where: str
     ) -> wire.Tail:
-        if context is self._options["context"]:
+        if context is self.options["context"]:
             fields += self._context_fields
         else:
             fields += wire.context_fields(context, where)
@@ -180,7 +182,7 @@ class Requester:
             raise ConfigError(f"{topic}.{method:.200}: {text}")
         # Only functions are remembered: another callable may be unhashable, or keep much alive.
         look_up = _look_up if type(method) is FunctionType else _look_up.__wrapped__
-        found = look_up(method, self._options["version"], self._options["namespace"])
+        found = look_up(method, self.options["version"], self.options["namespace"])
         if found is None:
             text = f"the method must be a name or a method of an Api, not {method!r:.80}"
             raise ConfigError(f"{topic}: {text}")
