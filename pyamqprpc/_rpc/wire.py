@@ -51,7 +51,7 @@ _EnvelopeFields = TypedDict(
 
 class _RequestFields(_EnvelopeFields, total=False):
     method: Any
-    args: msgspec.Raw
+    args: dict[str, msgspec.Raw]
     namespace: Any
     version: Any
     _unique_id: Any
@@ -123,11 +123,6 @@ def unwrap(body: bytes, decode: _Decode = exact_json.loads) -> tuple[dict[str, A
 def decoded(value: Any) -> Any:
     """A value of a payload, which may have been left as ``Raw``. Raises ``ValueError``."""
     return exact_json.loads(value) if type(value) is msgspec.Raw else value
-
-
-def split_object(value: Any) -> Any:
-    """Like ``decoded``, but the members of an object may stay ``Raw``."""
-    return _decode_raw_values(value) if type(value) is msgspec.Raw else value
 
 
 def _salvage(body: bytes) -> tuple[dict[str, Any], bool]:

@@ -140,7 +140,7 @@ class Run:
             request.has_ended = True
 
     def _read_request(self) -> _ServedRequest:
-        """Decode the arguments, and check their names. Raises the reason for a refusal.
+        """Check the names of the arguments, and decode them. Raises the reason for a refusal.
 
         For speed, the worker does this: objects that one thread makes, uses and frees stay in the
         processor's cache. A contract reads each argument straight from its text.
@@ -148,15 +148,16 @@ class Run:
         job = self._job
         payload = job.incoming.payload
         args = payload.get("args", {})
+        job.method.check(args)
         try:
             if job.method.typed:
                 self._unset = wire.decoded(payload.get("_unset"))
-                args = wire.split_object(args)
+                # Middleware may change the arguments, and the I/O thread owns the payload.
+                args = dict(args)
             else:
-                args = wire.decoded(args)
+                args = {name: wire.decoded(value) for name, value in args.items()}
         except (ValueError, MemoryError) as error:
             raise wire.unreadable(job.name, error) from None
-        job.method.check(args)
         return _ServedRequest(self._server, job, args)
 
     def _answer_within_middleware(self, request: _ServedRequest) -> list[bytes]:
