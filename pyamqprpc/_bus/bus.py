@@ -10,9 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pyamqprpc._amqp.io_thread import IOThread
-from pyamqprpc._base.metrics import Metrics
 from pyamqprpc._config import checks
-from pyamqprpc._config.settings import Settings
 from pyamqprpc._errors import ConfigError
 from pyamqprpc._rpc.calling.client import Client, ClientOptions
 from pyamqprpc._rpc.contract import error_classes
@@ -36,9 +34,9 @@ class Bus:
     child it connects anew when first used.
     """
 
-    def __init__(self, settings: Settings, metrics: Metrics) -> None:
-        self._settings = settings
-        self._lifecycle = Lifecycle(settings, metrics)
+    def __init__(self, lifecycle: Lifecycle) -> None:
+        self._settings = lifecycle.settings
+        self._lifecycle = lifecycle
         # A forked child has an I/O thread of its own, and so gets a group with a new lock.
         self._watch_groups: dict[IOThread, WatchGroup] = {}
 
@@ -250,3 +248,8 @@ class Bus:
 
         type = checks.name("type", type, MAX_TYPE_BYTES)
         return Route(self._settings.exchange, type, self._settings.routing)
+
+
+def lifecycle_of(bus: Bus) -> Lifecycle:
+    """The inside of a bus, for the library's own layers above it. Users have no name for it."""
+    return bus._lifecycle

@@ -12,6 +12,7 @@ from pyamqprpc._errors import ConfigError
 from pyamqprpc._rpc.middleware import Middleware
 
 from .bus import Bus
+from .lifecycle import Lifecycle
 
 
 def connect(
@@ -69,15 +70,16 @@ def connect(
         server_middleware=server_middleware,
         client_middleware=client_middleware,
     )
-    bus = Bus(checked, metrics.of(registry))
+    lifecycle = Lifecycle(checked, metrics.of(registry))
+    bus = Bus(lifecycle)
     if lazy:
         return bus
     try:
-        io = bus._lifecycle.start(must_connect=True).io
+        io = lifecycle.start(must_connect=True).io
         io.started.wait()
         if io.dialer.failure:
             raise io.dialer.failure
-        bus._lifecycle.require("open")
+        lifecycle.require("open")
     except BaseException:
         bus.close(timeout=1)
         raise

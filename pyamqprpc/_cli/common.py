@@ -67,7 +67,9 @@ def open_bus(args: argparse.Namespace, **options: Any) -> Bus:
 
 def internals(bus: Bus) -> tuple[IOThread, Settings]:
     """What a command needs to work on the broker's queues directly, which no public name allows."""
-    lifecycle = bus._lifecycle
+    from pyamqprpc._bus.bus import lifecycle_of
+
+    lifecycle = lifecycle_of(bus)
     return lifecycle.io(), lifecycle.settings
 
 
