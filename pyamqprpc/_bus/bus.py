@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from pyamqprpc._push.events import Route
     from pyamqprpc._push.publishing.publisher import Publisher
     from pyamqprpc._push.resource import Change, Data, Fetch, ListIds
-    from pyamqprpc._push.watching.watch import Watch, WatchGroup
+    from pyamqprpc._push.watching.group import WatchGroup
+    from pyamqprpc._push.watching.watch import Watch
     from pyamqprpc._rpc.serving.server import Server
 
 
@@ -239,7 +240,7 @@ class Bus:
         self._lifecycle.close(timeout, clean=True)
 
     def _watch_group(self) -> WatchGroup:
-        from pyamqprpc._push.watching.watch import WatchGroup
+        from pyamqprpc._push.watching.group import WatchGroup
 
         return self._watch_groups.setdefault(self._lifecycle.io(), WatchGroup())
 
