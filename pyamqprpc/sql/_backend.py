@@ -110,11 +110,14 @@ class Backend(abc.ABC):
     def begin_snapshot(self, connection: sa.Connection, taps: Sequence[Tap]) -> None:
         """Begin to read one state of the tapped tables and ours. It soon gives up on a lock.
 
-        Until ``rewind``, its queries are planned in a way that suits only our own tables.
+        Its queries use indexes whatever the statistics say, which suits lookups of a batch's keys.
         """
 
+    def plan_as_usual(self, connection: sa.Connection) -> None:  # noqa: B027
+        """Let the snapshot's further queries scan tables again."""
+
     def rewind(self, connection: sa.Connection) -> None:  # noqa: B027
-        """Make the snapshot ready for queries of the user's tables, also after one has failed."""
+        """Make the snapshot usable again after a query has failed."""
 
     @abc.abstractmethod
     def begin_write(self, connection: sa.Connection, *, patient: bool) -> None:

@@ -19,6 +19,7 @@ RETRY_AFTER = 0.5
 LOOKS = 20  # in one interval, where the database can wait for notes by itself
 MAX_WAIT = 0.25  # Seconds in one such wait. A close or a fork has to wait for its end.
 COUNT_AFTER = 0.1  # A backlog is counted for its gauge once it has lasted so many seconds.
+COUNT_EVERY = 10  # intervals
 REST = 20  # After a query, the poller rests so many times as long, so that none becomes a burden.
 MAX_REST = 1.0  # seconds
 SPACING = 0.18  # of an interval, from one sweep to the next while a source has notes
@@ -99,7 +100,8 @@ class Poller:
         if late and began > self._count_at:
             for source in late:
                 source.counted = _ledger.count_notes(connection, self._backend, source.type)
-            self._count_at = monotonic() + max(self._interval, REST * (monotonic() - began))
+            pause = max(COUNT_EVERY * self._interval, REST * (monotonic() - began))
+            self._count_at = monotonic() + pause
 
     def _rest(self) -> float:
         """For how many seconds to leave the notes alone, if queries of them are slow.

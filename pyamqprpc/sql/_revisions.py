@@ -41,14 +41,16 @@ class Fold:
 
     def followed_by(self, later: "Fold") -> "Fold":
         """One fold in place of two with the same number. For a key in both, the later counts."""
-        bases = {key: base for key, base in self.bases.items() if key not in later.notes}
+        bases = self.bases | later.bases
+        for key in later.gone:
+            bases.pop(key, None)
         gone = [key for key in self.gone if key not in later.notes]
         return Fold(
             number=self.number,
             floor=max(self.floor, later.floor),
             shift=later.shift,
             notes=self.notes | later.notes,
-            bases=bases | later.bases,
+            bases=bases,
             gone=gone + later.gone,
             reached=[*self.reached, *later.reached],
         )

@@ -117,6 +117,7 @@ class Rows:
         self, connection: sa.Connection, label: Mapping[str, str], limit: int | None = None
     ) -> list[str]:
         """The ids that have a label, or with none all ids."""
+        self._backend.plan_as_usual(connection)
         if not label:
             query = self._once(self._visible, [], []).limit(limit)
             return self._ids(connection.scalars(query).all())
@@ -266,6 +267,7 @@ class Rows:
         assert self._definition.load is not None
         if not typed_ids:
             return {}
+        self._backend.plan_as_usual(connection)
         with self._guard.watching(connection):
             answer: object = self._definition.load(connection, list(typed_ids.values()))
         if not isinstance(answer, Mapping):

@@ -80,14 +80,13 @@ class Transactions:
 
     def check_joins(self) -> None:
         with self._snapshot("checking") as connection:
-            self._backend.rewind(connection)
+            self._backend.plan_as_usual(connection)
             nodes = self.definition.tree.nodes
             _checks.refuse(self.type, self._backend.join_faults(connection, nodes))
 
     def try_a_row(self) -> None:
         """Read one resource, so that a ``ConfigError`` which every row would meet comes at once."""
         with self._snapshot("checking") as connection:
-            self._backend.rewind(connection)
             ids = self._rows.list_ids(connection, {}, limit=1)
             trial = NotedBatch()
             with self._attempt(connection, trial):
@@ -103,7 +102,6 @@ class Transactions:
 
         def read(connection: sa.Connection) -> list[Resource]:
             counts = self._ours(self.ledger.read_keys, connection, keys.values()).counts
-            self._backend.rewind(connection)
             possible = self._rows.possible(connection, list(keys))
             return self._rows.read(connection, {id: counts.revision(keys[id]) for id in possible})
 
@@ -112,7 +110,6 @@ class Transactions:
     def list_ids(self, /, **label: str) -> list[str]:
         def read(connection: sa.Connection) -> list[str]:
             self._ours(self.ledger.read_keys, connection, [])
-            self._backend.rewind(connection)
             return self._rows.list_ids(connection, label)
 
         return self._answer(read)
@@ -136,10 +133,10 @@ class Transactions:
             if unfolded and counts.is_before(unfolded):
                 batch.fold = unfolded
                 counts = counts.since(unfolded)
+            if counts.notes[ALL]:  # A trigger whose column has gone leaves such notes too.
+                self._backend.plan_as_usual(connection)
+                self.check(connection)
             if any(counts.notes.values()):
-                self._backend.rewind(connection)
-                if counts.notes[ALL]:  # A trigger whose column has gone leaves such notes too.
-                    self.check(connection)
                 fold = self._fill(connection, batch, counts)
                 batch.fold = batch.fold.followed_by(fold) if batch.fold else fold
         return batch

@@ -24,11 +24,15 @@ LOCK_TIMEOUT = 0.05
 SNAPSHOT_IDLE_LIMIT = 60.0
 FOLD_IDLE_LIMIT = 10.0
 
-# The notes go from none to millions faster than their statistics follow.
-# Without `jit`, since a scan that has no index to use then looks costly enough to be compiled.
-_USE_INDEXES = (
-    "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off"
-)
+# The notes go from none to millions faster than their statistics follow. And for a batch's keys,
+# the planner would scan all of a table of some 100,000 rows, which takes ten times as long.
+_BY_INDEX = {
+    "enable_seqscan": "off",
+    "enable_bitmapscan": "off",
+    "jit": "off",  # A scan that has no index to use now looks costly enough to be compiled.
+}
+_USE_INDEXES = "; ".join(f"SET LOCAL {name} = {value}" for name, value in _BY_INDEX.items())
+_PLAN_AS_USUAL = "; ".join(f"SET LOCAL {name} = DEFAULT" for name in _BY_INDEX)
 
 
 class PostgreSQL(Backend):
@@ -62,10 +66,13 @@ class PostgreSQL(Backend):
             "SET LOCAL row_security = off",  # A policy then fails a query, and hides no row.
             _limits(SNAPSHOT_IDLE_LIMIT),
             f"LOCK TABLE {tables} IN ACCESS SHARE MODE",
-            "SAVEPOINT pyamqprpc_snapshot",
             _USE_INDEXES,
+            "SAVEPOINT pyamqprpc_snapshot",
         ]
         run(connection, "; ".join(statements))
+
+    def plan_as_usual(self, connection: sa.Connection) -> None:
+        run(connection, _PLAN_AS_USUAL)
 
     def rewind(self, connection: sa.Connection) -> None:
         # This keeps the snapshot, the locks and the savepoint itself.
