@@ -388,7 +388,7 @@ FORKER = """
     import os, sys, threading, time, warnings
     import pyamqprpc, sqlalchemy as sa
     from pyamqprpc import sql
-    from tests.sql.models import groups_loaded_by, load_groups
+    from tests.sql.models import Group, groups_loaded_by, load_groups
 
     def load(connection, ids):
         if threading.current_thread() is not threading.main_thread():  # `publish` tries a row too.
@@ -412,8 +412,8 @@ FORKER = """
     with pyamqprpc.connect() as bus:
         relay = sql.publish(bus, sa.create_engine(url), groups_loaded_by(load), interval=0.01)
         with sa.create_engine(url, poolclass=sa.NullPool).begin() as connection:
-            connection.exec_driver_sql("UPDATE groups SET name = 'a'")
-            connection.exec_driver_sql("UPDATE groups SET name = ''")
+            connection.execute(sa.update(Group).values(name="a"))
+            connection.execute(sa.update(Group).values(name=""))
         loading.wait()
         print(open_files() > 0)
         forking.set()
