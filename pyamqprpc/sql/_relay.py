@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from pyamqprpc._amqp.closing import Closing
 from pyamqprpc._amqp.parts import Owner, Part, Phase
 from pyamqprpc._base.clock import monotonic
-from pyamqprpc._bus.bus import Bus
+from pyamqprpc._bus.bus import Bus, lifecycle_of
 from pyamqprpc._config import checks
 from pyamqprpc._errors import ConfigError, Unavailable
 from pyamqprpc._push.publishing.publisher import Publisher, outbox_of
@@ -55,7 +55,7 @@ def publish(
         refuse_without_data(definition)
     # A fetch that the relay refuses says why, and needs no traceback.
     raises = (*error_classes(raises), Unavailable)
-    relay = Relay(bus._lifecycle, Database(engine))
+    relay = Relay(lifecycle_of(bus), Database(engine))
     try:
         relay._start(bus, definitions, interval, raises)
     except BaseException:
