@@ -205,9 +205,11 @@ def columns(connection: sa.Connection, table: str) -> list[StoredColumn]:
 
 
 def _tables(connection: sa.Connection, table: str) -> list[StoredTable]:
+    """MariaDB lists a table that DDL holds with no engine, so this counts it as left out."""
     text = f"""
         SELECT table_name, table_type, engine, create_options, create_time
-        FROM information_schema.tables WHERE {_THIS_TABLE}"""
+        FROM information_schema.tables
+        WHERE {_THIS_TABLE} AND (engine IS NOT NULL OR table_type = 'VIEW')"""
     return [StoredTable(*row) for row in _rows(connection, text, table=table)]
 
 

@@ -7,9 +7,10 @@ NO_SUCH_ROUTINE = 1305
 TABLE_REBUILT = 1412  # The table is newer than the snapshot.
 UNTRUSTED_CREATOR = 1419
 NO_SUCH_DEFINER = 1449
+TABLE_SKIPPED = 1684  # It is a warning: DDL is changing the table, so the catalog has left it out.
 SEVERAL_CHANNELS = 3079  # MySQL has a replication channel beside the one with no name.
 
-BUSY = (LOCK_WAIT_TIMEOUT, DEADLOCK, TABLE_REBUILT)
+BUSY = (LOCK_WAIT_TIMEOUT, DEADLOCK, TABLE_REBUILT, TABLE_SKIPPED)
 DENIED = (1044, 1142, 1143, 1227, 1370)
 
 
