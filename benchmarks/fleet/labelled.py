@@ -36,6 +36,12 @@ class Source(pushed.Source):
             self._host_of[id] = (self._host_of[id] + 1) % self._hosts
             self.announce(self.commit(id))
 
+    def flood_revisions(self, ids, seconds):
+        """Like `flood`, but return only the revisions that its last burst left."""
+        sent, rows = self.flood(ids, seconds)
+        last_burst = [rows[number % len(rows)] for number in range(sent - pushed.BURST, sent)]
+        return sent, {row["id"]: row["revision"] for row in last_burst}
+
     def revisions(self):
         """Return the revision of each row, by host."""
         hosts = [{} for _ in range(self._hosts)]
@@ -68,6 +74,11 @@ class Agents:
         """Wait until each agent holds these revisions of its host's rows, and no other row."""
         wanted = {host: revisions[host] for host in self._held}
         wait_for(lambda: self._held == wanted, "the agents to equal the source", pause=0.01)
+
+    def reach(self, revisions):
+        """Wait until the one agent has handled these revisions, and so all that came before."""
+        (held,) = self._held.values()
+        wait_for(lambda: revisions.items() <= held.items(), "the last events", pause=0.002)
 
     def take_lags(self):
         lags = self._lags
