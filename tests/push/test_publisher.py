@@ -10,6 +10,8 @@ from pyamqprpc import Closed, ConfigError, EncodeError, Resource
 from pyamqprpc.testing import Broker
 from tests.kit import wait_until
 
+from .kit import settle
+
 
 def test_each_change_reaches_its_id_and_its_type_in_the_documented_format(routed, admin):
     publisher = routed.connect(max_message_bytes=1024).publisher("groups")
@@ -77,6 +79,17 @@ def test_a_watch_ignores_the_probe_of_a_downlevel_publisher(scene, admin):
     admin.publish(scene.exchange, "", b'{"kind":"probe"}')
     scene.expect_push(watch)
     assert scene.metric("discarded_messages_total") == 0
+
+
+def test_the_type_may_be_a_subclass_of_text(memory_bus):
+    class Name(str):
+        pass
+
+    watch = memory_bus.watch("groups", fetch=lambda ids: [Resource("a", 1, "old")])
+    watch.subscribe("a")
+    settle(watch)
+    memory_bus.publisher(Name("groups")).update(Resource("a", 2, "new"))
+    wait_until(lambda: watch.get("a").data == "new")
 
 
 def test_the_first_flush_waits_for_the_last_will(scene, admin):

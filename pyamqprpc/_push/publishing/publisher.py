@@ -34,6 +34,8 @@ class Publisher:
     ) -> None:
         """``serve_fetches`` starts a server, and gives its part to the function that it gets."""
         self._route = route
+        # The type as plain text, since msgspec encodes no subclass of `str`.
+        self._type = str.__str__(route.type)
         self._codec = codec
         self._max_message_bytes = owner.settings.max_message_bytes
         self._outbox = Outbox(owner, route)
@@ -91,17 +93,16 @@ class Publisher:
         labels: LabelsByName | None,
         routed_by: Labels,
     ) -> None:
-        route = self._route
         id = as_id(given_id)
-        keys = route.event_keys(id, routed_by)
+        keys = self._route.event_keys(id, routed_by)
         now = time.time()
-        body = events.encode(route.type, id, kind, now, value, labels)
+        body = events.encode(self._type, id, kind, now, value, labels)
         # An event that is too large loses its data, and if need be its labels. It keeps its
         # routing keys, so the followers of its labels still get it.
         if len(body) > self._max_message_bytes:
-            body = events.encode(route.type, id, "changed", now, value=None, labels=labels)
+            body = events.encode(self._type, id, "changed", now, value=None, labels=labels)
         if len(body) > self._max_message_bytes:
-            body = events.encode(route.type, id, "changed", now, value=None, labels=None)
+            body = events.encode(self._type, id, "changed", now, value=None, labels=None)
         self._outbox.put(keys, body)
 
 
