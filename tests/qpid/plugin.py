@@ -24,6 +24,7 @@ LEFT_OUT = [
     "a_refused_login_fails_at_the_first_attempt",
     # A full queue of somebody else's refuses an event with no sign to its publisher.
     "a_refused_event_is_replaced_by_a_notice",
+    "an_event_counts_once_as_refused",
     # Its sentinel is no bound exchange, and keeps the exchange from being deleted.
     "restored_with_its_sentinel",
     # A cast waits in its own queue there.
