@@ -25,7 +25,7 @@ RULES = [
         "_amqp": "limits refusals qpid.clock",
         "_rpc": "contract control failures flow slow_link wire calling.calls",
         "_rpc.serving": "dispatch method overload policy",
-        "_push": "events labels",
+        "_push": "depth events labels",
         "_push.watching": "backlog cache contradictions rules schedule store work",
         "sql": "_conditions _joins _keys _revisions _source _taps _values _vigil _mysql.cascades",
     }.items()

@@ -8,7 +8,7 @@ from pyamqprpc._bus.bus import Bus
 from pyamqprpc._push.codec import Codec
 from pyamqprpc._push.labels import GivenLabel, as_label
 from pyamqprpc._push.resource import Data, Id, Resource, Value, as_id
-from pyamqprpc._push.watching import watch
+from pyamqprpc._push.watching import group
 
 
 class FakeSource(Generic[Data]):
@@ -69,4 +69,4 @@ def wait_for_rest(bus: Bus, *, timeout: float = 10, skip: float = 0) -> None:
 
     :param skip: First run the retries and revisits that are now set for within this many seconds.
     """
-    watch.wait_for_rest(bus._watch_group(), timeout, skip)
+    group.wait_for_rest(bus._watch_group(), timeout, skip)
