@@ -5,7 +5,7 @@ the class is checked. Any other node, such as a union or a field with a validato
 reading just that part back. A check that fails proves nothing: the ``Converter`` then reads the
 whole value back, and either sends it or says what is wrong.
 
-For speed, a check takes a column: one field of all the records of a list. Its loops then run in C.
+For speed, a check takes a column: one field of all the records of a list. That spares calls.
 """
 
 import dataclasses
@@ -223,6 +223,7 @@ class Prover:
         # For speed, the fields that need only have their class are checked together.
         plain_classes = self._plain_classes(fields) if cls else {}
         check_plain_fields = _fields_have_classes(plain_classes)
+        readers = {name: attrgetter(name) for name, _ in fields}
         checks: dict[str, Check] = {}
 
         def check_objects(values: list[Any], depth: int) -> bool:
@@ -233,7 +234,7 @@ class Prover:
             if must_be_all_set and set(map(len, map(_fields_set, values))) != {len(fields)}:
                 return False
             for name, check_field in checks.items():
-                if not check_field(list(map(attrgetter(name), values)), depth - 1):
+                if not check_field(list(map(readers[name], values)), depth - 1):
                     return False
             return True
 
@@ -415,8 +416,15 @@ def _each_item(cls: type, check_items: Check) -> Check:
 
 
 def _all_are(cls: type, values: list[Any]) -> bool:
-    return list(map(type, values)).count(cls) == len(values)
+    # For speed this is a plain loop, which starts sooner than `all` or `map` on a short column.
+    for value in values:  # noqa: SIM110
+        if type(value) is not cls:
+            return False
+    return True
 
 
 def _flatten(containers: Iterable[Iterable[Any]]) -> list[Any]:
-    return list(chain.from_iterable(containers))
+    items: list[Any] = []
+    for container in containers:
+        items += container
+    return items
