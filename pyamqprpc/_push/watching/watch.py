@@ -16,13 +16,11 @@ from pyamqprpc._push.resource import Change, Data, Id, Resource, Value, as_id, u
 from pyamqprpc._push.yielding_lock import YieldingLock
 
 from .event_queue import EventQueue
-from .group import OpenWatch, WatchGroup, wait_for_rest
+from .group import OpenWatch, WatchGroup
 from .reader import Reader
 from .rules import WatchRules, WatchUsage
 from .syncer import Syncer
 from .workers import HandlerRun, NoAnswerYet, Workers, current_run
-
-__all__ = ["Watch", "WatchGroup", "wait_for_rest"]
 
 # How often a wait looks for the end of a broker's alarm, which nothing announces.
 POLL = 0.1
