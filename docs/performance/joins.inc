@@ -1,0 +1,3 @@
+.. Written by `make -C benchmarks docs`.
+
+*Not measured.*
