@@ -7,24 +7,20 @@
 The trace travels in the request's context, as it does with oslo.messaging's own tracing.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import TYPE_CHECKING
 
 from opentelemetry import propagate, trace
 from opentelemetry.context import attach, detach
 
 from ._base import logs
 from ._errors import Error, RemoteError, Retry
+from ._push.resource import Change, Data
+from ._push.watching.workers import current_resource, refuse_if_body_would_not_run
 from ._rpc.request import Request
 from ._version import __version__
-
-if TYPE_CHECKING:
-    from ._push.resource import Change, Data
 
 __all__ = ["client", "handler", "server"]
 
@@ -55,9 +51,6 @@ def server(request: Request) -> AbstractContextManager[None]:
 
 def handler(on_change: Callable[[Change[Data]], object]) -> Callable[[Change[Data]], object]:
     """Decorates a watch's ``on_change``, so that each run is a span that names the resource."""
-    # A program with no watch does not import this.
-    from ._push.watching.workers import current_resource, refuse_if_body_would_not_run
-
     refuse_if_body_would_not_run(on_change)
 
     @functools.wraps(on_change)

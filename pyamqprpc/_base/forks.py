@@ -4,12 +4,20 @@ Python's hooks tell us of a fork at once. Some servers, such as uWSGI, fork with
 entry to the library also calls ``check``, which compares the process id.
 """
 
+import contextlib
 import enum
+
+# `logging` takes its lock before each fork, and the threads that we pause may need that lock to
+# finish their step. Python runs the newest hook first, so ours must be registered after that one.
+import logging  # noqa: F401
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 Handler = Callable[[], object]
+
+# The longest that a fork waits for another thread's import.
+IMPORT_WAIT = 10.0
 
 
 class Pause(enum.IntEnum):
@@ -18,6 +26,7 @@ class Pause(enum.IntEnum):
     They are paused in this order, since each may still need those after it to finish its step.
     """
 
+    IMPORTS = enum.auto()
     DATABASES = enum.auto()
     IO_THREADS = enum.auto()
     METRICS = enum.auto()
@@ -56,6 +65,11 @@ _at_fork = _OncePerProcess()
 _at_first_use = _OncePerProcess()
 _in_forking_thread: list[Handler] = []
 _pauses: dict[Pause, tuple[Handler, Handler]] = {}
+# For each thread that is forking, the handlers that undo its pauses. Another thread may register
+# a pause meanwhile, which must not be undone.
+_resumes: dict[int, list[Handler]] = {}
+# A thread holds this lock while it is `importing`, and through a fork.
+_import_lock = threading.RLock()
 
 
 def around_fork(what: Pause, pause: Handler, resume: Handler) -> None:
@@ -92,24 +106,56 @@ def check() -> None:
         _at_first_use.run()
 
 
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """Make forks wait for this block, which imports modules late.
+
+    A child would otherwise inherit a module's lock held, and hang when it imports that module.
+    """
+    # A server may have forked without Python's hooks, and left us its lock.
+    _at_fork.run()
+    with _import_lock:
+        yield
+
+
+def _pause_imports() -> None:
+    _import_lock.acquire(timeout=IMPORT_WAIT)
+
+
+def _resume_imports() -> None:
+    # If the wait ran out, this thread does not hold the lock.
+    with contextlib.suppress(RuntimeError):
+        _import_lock.release()
+
+
+def _allow_imports_in_child() -> None:
+    global _import_lock
+    _import_lock = threading.RLock()
+
+
 def _before_fork() -> None:
-    for what in sorted(_pauses):
-        pause, _ = _pauses[what]
-        pause()
+    resumes = _resumes.setdefault(threading.get_ident(), [])
+    for what in Pause:
+        if what in _pauses:
+            pause, resume = _pauses[what]
+            resumes.append(resume)
+            pause()
 
 
 def _after_fork_in_parent() -> None:
-    for what in sorted(_pauses, reverse=True):
-        _, resume = _pauses[what]
+    for resume in reversed(_resumes.pop(threading.get_ident(), [])):
         resume()
 
 
 def _after_fork_in_child() -> None:
+    _resumes.clear()
     for handler in _in_forking_thread:
         handler()
     _at_fork.run()
 
 
+around_fork(Pause.IMPORTS, _pause_imports, _resume_imports)
+on_fork(_allow_imports_in_child)
 os.register_at_fork(
     before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
 )

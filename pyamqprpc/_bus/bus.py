@@ -1,9 +1,4 @@
-"""The bus, from which servers, clients, publishers and watches are made.
-
-Each method imports what only its feature needs, so that a program loads only what it uses.
-"""
-
-from __future__ import annotations
+"""The bus, from which servers, clients, publishers and watches are made."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -12,20 +7,26 @@ from typing import TYPE_CHECKING, Any
 from pyamqprpc._amqp.io_thread import IOThread
 from pyamqprpc._config import checks
 from pyamqprpc._errors import ConfigError
+from pyamqprpc._push.codec import Codec
+from pyamqprpc._push.events import MAX_TYPE_BYTES, Route
+from pyamqprpc._push.publishing.endpoint import SourceEndpoint
+from pyamqprpc._push.publishing.publisher import Publisher
+from pyamqprpc._push.resource import Change, Data, Fetch, ListIds
+from pyamqprpc._push.source import SourceFunctions
+from pyamqprpc._push.watching.group import WatchGroup
+from pyamqprpc._push.watching.reader import Reader
+from pyamqprpc._push.watching.remote import RemoteSource
+from pyamqprpc._push.watching.watch import Watch
+from pyamqprpc._push.watching.workers import refuse_if_body_would_not_run
 from pyamqprpc._rpc.calling.client import Client, ClientOptions
 from pyamqprpc._rpc.contract import error_classes
+from pyamqprpc._rpc.serving.dispatch import Dispatcher
+from pyamqprpc._rpc.serving.server import Server
 
 from .lifecycle import Lifecycle
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-    from pyamqprpc._push.events import Route
-    from pyamqprpc._push.publishing.publisher import Publisher
-    from pyamqprpc._push.resource import Change, Data, Fetch, ListIds
-    from pyamqprpc._push.watching.group import WatchGroup
-    from pyamqprpc._push.watching.watch import Watch
-    from pyamqprpc._rpc.serving.server import Server
 
 
 class Bus:
@@ -44,13 +45,13 @@ class Bus:
     def __repr__(self) -> str:
         return f"<pyamqprpc.Bus {self._settings.exchange!r} on {self._settings.brokers}>"
 
-    def __enter__(self) -> Bus:
+    def __enter__(self) -> "Bus":
         return self
 
     def __exit__(self, exc_type: object, *exc_info: object) -> None:
         self._lifecycle.close(30, clean=exc_type is None)
 
-    async def __aenter__(self) -> Bus:
+    async def __aenter__(self) -> "Bus":
         return self
 
     async def __aexit__(self, exc_type: object, *exc_info: object) -> None:
@@ -85,13 +86,10 @@ class Bus:
         :param workers: How many methods may run at once.
         :param raises: Expected errors of every method and of the middleware; see :func:`rpc`.
         """
-        from pyamqprpc._rpc.serving.dispatch import Dispatcher
-        from pyamqprpc._rpc.serving.server import Server
-
         dispatcher = Dispatcher(endpoints, version, namespace, raises)
         return Server(self._lifecycle, topic, dispatcher, server, exchange, workers)
 
-    def client(self, topic: str, **options: Unpack[ClientOptions]) -> Client:
+    def client(self, topic: str, **options: "Unpack[ClientOptions]") -> Client:
         """A client of a topic. It costs nothing on the broker.
 
         :param timeout: Seconds for the whole of a call or cast; 60 by default.
@@ -101,11 +99,13 @@ class Bus:
         :param context: A dict of JSON values for ``current_request().context``. Inside a method, a
             client with none passes its caller's on.
         :param inherit: Inside a method, ``False`` takes neither the context nor the deadline from
-            its caller.
+            its caller. A task or thread with a copy of the method's ``contextvars`` inherits only
+            until the method ends.
         :param raises: Error classes that come back as themselves, in place of :class:`RemoteError`.
         :param fanout: Cast to every server of the topic.
         :param exchange: Another exchange than the bus's.
-        :param monitor_timeout: Give up after this many seconds with no sign from the server.
+        :param monitor_timeout: Give up after this many seconds with no sign from the server. That
+            sends two in this time, but none while the call waits in the broker.
         :param idempotent: Allow a request to be sent, and run, again if it may have been lost.
         :param reply_queue: ``"shared"``, or ``"per-call"`` for servers that predate it.
         """
@@ -128,7 +128,9 @@ class Bus:
         :param fetch: Answers watchers. Given ids, it returns the :class:`Resource` of each that
             exists, read from committed state.
         :param list_ids: Called with one label, such as ``host="h1"``, it returns the ids that have
-            it, and must raise if it does not know the label. With none, it returns every id.
+            it, and must raise if it does not know the label. With none, it returns every id. It
+            gets the label's value as text. Both functions start in a fresh copy of the
+            ``contextvars`` of this call.
         :param model: The class of each resource's ``data``, converted as for an :class:`Api`.
         :param id_type: The type in which ``fetch`` gets its ids, such as ``int`` or ``UUID``.
         :param workers: How many fetches may run at once. With few, a fleet that resyncs waits in
@@ -136,13 +138,6 @@ class Bus:
         :param raises: Expected errors of fetches and of their middleware, such as a token check's.
             No traceback is logged for them.
         """
-        from pyamqprpc._push.codec import Codec
-        from pyamqprpc._push.publishing.endpoint import SourceEndpoint
-        from pyamqprpc._push.publishing.publisher import Publisher
-        from pyamqprpc._push.source import SourceFunctions
-        from pyamqprpc._rpc.serving.dispatch import Dispatcher
-        from pyamqprpc._rpc.serving.server import Server
-
         checks.functions(fetch=fetch, list_ids=list_ids)
         checks.whole("workers", workers, 1, 10_000)
         raises = error_classes(raises)
@@ -188,13 +183,6 @@ class Bus:
         :param everything: Follow the whole type, with no need to subscribe.
         :param audit: Seconds between checks against the source, or ``None`` for no checks.
         """
-        from pyamqprpc._push.codec import Codec
-        from pyamqprpc._push.source import SourceFunctions
-        from pyamqprpc._push.watching.reader import Reader
-        from pyamqprpc._push.watching.remote import RemoteSource
-        from pyamqprpc._push.watching.watch import Watch
-        from pyamqprpc._push.watching.workers import refuse_if_body_would_not_run
-
         checks.functions(fetch=fetch, list_ids=list_ids, on_change=on_change)
         refuse_if_body_would_not_run(on_change)
         checks.whole("workers", workers, 1, 1000)
@@ -240,13 +228,9 @@ class Bus:
         self._lifecycle.close(timeout, clean=True)
 
     def _watch_group(self) -> WatchGroup:
-        from pyamqprpc._push.watching.group import WatchGroup
-
         return self._watch_groups.setdefault(self._lifecycle.io(), WatchGroup())
 
     def _route(self, type: str) -> Route:
-        from pyamqprpc._push.events import MAX_TYPE_BYTES, Route
-
         type = checks.name("type", type, MAX_TYPE_BYTES)
         return Route(self._settings.exchange, type, self._settings.routing)
 

@@ -36,7 +36,8 @@ def connect(
     :param url: One URL, a list of them, or oslo's multi-host form. ``"memory://name"`` needs
         no broker, and reaches the buses of this process that have the same URL. The default is
         ``$PYAMQPRPC_URL``, and then localhost. A function that returns one of these is asked
-        again before each attempt to connect, so that a password can change.
+        again before each attempt to connect, so that a password can change. One slip cannot be
+        detected: an unencoded password with ``@``, ``,`` and ``:`` in that order spells two hosts.
     :param exchange: The RPC exchange, and the prefix of the exchanges for events.
     :param routing: ``"direct"`` for an exchange per type, or ``"topic"`` for one exchange.
     :param queues: ``"durable"``, ``"quorum"`` or ``"transient"``, for the queues that servers

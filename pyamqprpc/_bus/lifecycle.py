@@ -6,7 +6,7 @@ import multiprocessing.util
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from pyamqprpc._amqp.closing import JOIN, Closing
 from pyamqprpc._amqp.io_thread import IOThread
@@ -17,13 +17,11 @@ from pyamqprpc._base.metrics import flush as flush_metrics
 from pyamqprpc._config import checks
 from pyamqprpc._config.settings import Settings
 from pyamqprpc._errors import Closed
+from pyamqprpc._push.watching.event_queue import EventQueue
 from pyamqprpc._rpc.calling.caller import Caller
 
 from . import signals
 from .shutdown import Shutdown, StallWatch, close_in_phases
-
-if TYPE_CHECKING:
-    from pyamqprpc._push.watching.event_queue import EventQueue
 
 # The timeout for closing a bus that is still open when the process exits.
 EXIT_TIMEOUT = 30
@@ -136,10 +134,7 @@ class Lifecycle:
     def caller(self) -> Caller:
         return self.start().caller
 
-    def event_queue(self) -> "EventQueue":
-        # A program with no watch does not import this.
-        from pyamqprpc._push.watching.event_queue import EventQueue
-
+    def event_queue(self) -> EventQueue:
         started = self.start()
         with self._lock:
             if started.event_queue is None:

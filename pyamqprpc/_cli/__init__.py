@@ -1,7 +1,4 @@
-"""The ``pyamqprpc`` command: JSON on standard output, and an error as one line and a status.
-
-The modules of the commands import the library only when they run, so that ``--help`` is quick.
-"""
+"""The ``pyamqprpc`` command: JSON on standard output, and an error as one line and a status."""
 
 import argparse
 import signal
@@ -39,10 +36,6 @@ _STATUS: dict[type[BaseException], int] = {
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         args = _parse(sys.argv[1:] if argv is None else list(argv))
-        # The library is loaded before a command starts its timeout, or puts the working directory
-        # on the path, where a file such as `secrets.py` would hide one of Python's own.
-        import pyamqprpc._bus.connect  # noqa: F401
-
         args.run(args)
     except (Error, OSError, KeyboardInterrupt) as error:
         if not isinstance(error, (BrokenPipeError, KeyboardInterrupt)):

@@ -1,22 +1,23 @@
 """The commands ``call``, ``cast`` and ``ping``."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from concurrent.futures import Future
+from typing import Any
 
 from pyamqprpc._config import checks
 from pyamqprpc._errors import ConfigError, NoSuchMethod, UnsupportedVersion
+from pyamqprpc._rpc.calling.client import Client
+from pyamqprpc._rpc.wire import PING
 
 from .common import CLOSE_TIMEOUT, CONNECT_TIMEOUT, AddCommand, keywords, open_bus, print_json
 
-if TYPE_CHECKING:
-    from concurrent.futures import Future
-
-    from pyamqprpc._rpc.calling.client import Client
+_TIMEOUT_HELP = (
+    f"seconds for connecting (at most {CONNECT_TIMEOUT}) and the request together "
+    "(default: %(default)s)"
+)
 
 
 def add_commands(command: AddCommand) -> None:
@@ -26,7 +27,7 @@ def add_commands(command: AddCommand) -> None:
     for add, timeout in ((call, 60), (cast, 60), (ping, 5)):
         add("topic", metavar="TOPIC")
         add("--server", help="reach only the server of this name")
-        add("--timeout", type=float, default=timeout, help="in seconds (default: %(default)s)")
+        add("--timeout", type=float, default=timeout, help=_TIMEOUT_HELP)
     for add in (call, cast):
         add("method", metavar="METHOD")
         add("words", metavar="name=value", nargs="*", default=[], help="JSON, or else text")
@@ -34,7 +35,11 @@ def add_commands(command: AddCommand) -> None:
         add("--namespace", help="the endpoint's namespace")
         add("--fanout", action="store_true", help="reach every connected server (cast only)")
     call("--stream", action="store_true", help="print a line for each item that it yields")
-    call("--all", action="store_true", help="call every server, and print a line for each")
+    call(
+        "--all",
+        action="store_true",
+        help="call every server, and print a line for each; the first error gives the exit status",
+    )
 
 
 def _call(args: argparse.Namespace) -> None:
@@ -71,8 +76,6 @@ def _cast(args: argparse.Namespace) -> None:
 
 
 def _ping(args: argparse.Namespace) -> None:
-    from pyamqprpc._rpc.wire import PING
-
     with _client(args) as client:
         began = time.monotonic()
         # An oslo.messaging server may answer with one of these errors, and is then alive too.

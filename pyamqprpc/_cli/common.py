@@ -1,7 +1,5 @@
 """What the commands share: connecting, waiting for a signal, reading words and printing."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import json
@@ -14,16 +12,17 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from prometheus_client import start_http_server
+
+from pyamqprpc._amqp.io_thread import IOThread
+from pyamqprpc._bus.bus import Bus, lifecycle_of
+from pyamqprpc._bus.connect import connect
 from pyamqprpc._config import checks
+from pyamqprpc._config.settings import Settings
 from pyamqprpc._errors import ConfigError
-
-if TYPE_CHECKING:
-    from pyamqprpc._amqp.io_thread import IOThread
-    from pyamqprpc._bus.bus import Bus
-    from pyamqprpc._config.settings import Settings
-    from pyamqprpc._rpc.request import Request
+from pyamqprpc._rpc.request import Request
 
 #: The longest wait for the broker, in a command that does one thing and ends.
 CONNECT_TIMEOUT = 10
@@ -52,8 +51,6 @@ def until_signal(
 
 
 def open_bus(args: argparse.Namespace, **options: Any) -> Bus:
-    from pyamqprpc._bus.connect import connect
-
     context = keywords(args.context)
 
     def add_context(request: Request) -> contextlib.nullcontext[None]:
@@ -67,8 +64,6 @@ def open_bus(args: argparse.Namespace, **options: Any) -> Bus:
 
 def internals(bus: Bus) -> tuple[IOThread, Settings]:
     """What a command needs to work on the broker's queues directly, which no public name allows."""
-    from pyamqprpc._bus.bus import lifecycle_of
-
     lifecycle = lifecycle_of(bus)
     return lifecycle.io(), lifecycle.settings
 
@@ -136,8 +131,6 @@ def add_metrics_options(add: Callable[..., object]) -> None:
 
 
 def serve_metrics(args: argparse.Namespace) -> None:
-    from prometheus_client import start_http_server
-
     if args.metrics_port is not None:
         port = checks.whole("--metrics-port", args.metrics_port, 1, 65535)
         try:

@@ -1,17 +1,14 @@
 """The command ``parked``."""
 
-from __future__ import annotations
-
 import argparse
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pyamqprpc._config import checks
 from pyamqprpc._errors import ConfigError, Unavailable
+from pyamqprpc._rpc import parked_casts, topology, wire
+from pyamqprpc._rpc.parked_casts import Action, ParkedCast
 
 from .common import CLOSE_TIMEOUT, CONNECT_TIMEOUT, AddCommand, internals, open_bus, print_json
-
-if TYPE_CHECKING:
-    from pyamqprpc._rpc.parked_casts import Action, ParkedCast
 
 # What each command does with the casts that it is meant for.
 _ACTIONS: dict[str, Action] = {"list": "keep", "show": "keep", "replay": "replay", "purge": "drop"}
@@ -66,8 +63,6 @@ class _CastChooser:
 
 
 def _parked(args: argparse.Namespace) -> None:
-    from pyamqprpc._rpc import parked_casts, topology
-
     topic = checks.name("topic", args.topic, topology.MAX_TOPIC_BYTES)
     wanted = {word.strip().lower() for word in args.words}
     chooser = _CastChooser(args.action, wanted)
@@ -94,8 +89,6 @@ def _parked(args: argparse.Namespace) -> None:
 
 
 def _describe(cast: ParkedCast, whole: bool) -> dict[str, Any]:
-    from pyamqprpc._rpc import wire
-
     try:
         incoming = wire.read_request(cast.body)
     except ValueError:

@@ -1,16 +1,11 @@
 """The command ``serve``."""
 
-from __future__ import annotations
-
 import argparse
-from typing import TYPE_CHECKING
 
+from pyamqprpc._bus.bus import Bus
 from pyamqprpc._config import checks
 
 from .common import AddCommand, add_metrics_options, load, print_json, serve_metrics, until_signal
-
-if TYPE_CHECKING:
-    from pyamqprpc._bus.bus import Bus
 
 
 def add_commands(command: AddCommand) -> None:

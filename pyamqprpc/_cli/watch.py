@@ -1,20 +1,16 @@
 """The command ``watch``."""
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 import os
 import signal
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from pyamqprpc._bus.bus import Bus
 from pyamqprpc._errors import ConfigError
+from pyamqprpc._push.resource import Change
 
 from .common import CLOSE_TIMEOUT, AddCommand, complain, print_json, until_signal
-
-if TYPE_CHECKING:
-    from pyamqprpc._bus.bus import Bus
-    from pyamqprpc._push.resource import Change
 
 
 def add_commands(command: AddCommand) -> None:

@@ -1,6 +1,7 @@
 """Broker URLs. No error raised here quotes the URL, since any part might be a password."""
 
 import contextlib
+import encodings.idna  # noqa: F401 (Python would import this codec late, at its first use.)
 import ipaddress
 import re
 from collections.abc import Sequence

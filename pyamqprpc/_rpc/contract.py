@@ -1,4 +1,4 @@
-"""``@rpc`` and ``Api``: the marks on methods, and what they say. No I/O, threads or clock."""
+"""``@rpc``: the marks on methods, and what they say. No I/O, threads or clock."""
 
 import contextlib
 import functools
@@ -6,9 +6,10 @@ import inspect
 import sys
 import types
 import typing
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar, overload
+from typing import Any, TypeVar, overload
 
 from pyamqprpc._errors import ConfigError
 
@@ -24,6 +25,9 @@ _MARK = "_pyamqprpc_mark"
 _IS_ALIAS = "_pyamqprpc_is_alias"
 #: How many decorators we look through, since ``__wrapped__`` may run in a circle.
 _MAX_LAYERS = 100
+
+#: The subclasses of ``Api``. An attribute that said so would count as a member of their protocol.
+_apis: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +60,8 @@ def rpc(
         dies, instead of failing with :class:`ServerLost`.
     :param raises: The errors that are part of its job. The server logs no traceback for them and
         parks no cast, and callers that use the :class:`Api` get them back as these classes.
+        Attributes that are not JSON arrive as text. If the class would print another message, a
+        subclass with the same name is used.
     """
     mark = Mark(bool(idempotent), error_classes(raises))
 
@@ -76,26 +82,22 @@ def rpc(
     return apply(method)
 
 
-class Api(Protocol):
-    """The base of a contract, a class that callers and servers share.
+def mark_methods(cls: type) -> None:
+    """Put on each method of a new subclass of ``Api`` the mark that it has in that class."""
+    _apis.add(cls)
+    for name in _methods_of_generic_bases(cls):
+        if name not in vars(cls):
+            _add_alias(cls, name)
+    for name, member in vars(cls).items():
+        mark = contract_mark(cls, name)
+        if mark:
+            # Some callables take no attributes. A caller must then name the base's method.
+            with contextlib.suppress(AttributeError):
+                setattr(_function(member), _MARK, mark)
 
-    Its ``@rpc`` methods are checked and converted by their annotations. A server overrides them,
-    and a caller names them: ``client.call(Network.bind_port, port_id, host="h1")``. Write
-    ``class Network(Api, Protocol)``, so that type checkers accept the empty bodies and ``serve``
-    refuses an endpoint that leaves a method out.
-    """
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        for name in _methods_of_generic_bases(cls):
-            if name not in vars(cls):
-                _add_alias(cls, name)
-        for name, member in vars(cls).items():
-            mark = contract_mark(cls, name)
-            if mark:
-                # Some callables take no attributes. A caller must then name the base's method.
-                with contextlib.suppress(AttributeError):
-                    setattr(_function(member), _MARK, mark)
+def is_api(cls: type) -> bool:
+    return any(base in _apis for base in cls.__mro__)
 
 
 def contract_mark(cls: type, name: str) -> Mark | None:

@@ -1,47 +1,88 @@
-"""A program loads only the features that it uses."""
-
-import subprocess
-import sys
+"""No use of the library depends on an import that a fork, a signal or an upgrade could spoil."""
 
 import pytest
 
-import pyamqprpc
+CONTRACT = """
+        import dataclasses, uuid
 
-LIBRARIES = {"pika", "prometheus_client", "msgspec", "pydantic"}
+        @dataclasses.dataclass
+        class Port:
+            id: uuid.UUID
+            mtu: int | None = None
 
-
-def loaded_by(code):
-    """The names of the modules that a fresh interpreter has when it has run this code."""
-    program = f"import atexit, sys\natexit.register(lambda: print(*sys.modules))\n{code}"
-    return set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
-
-
-@pytest.mark.parametrize(
-    "code",
-    [
-        "from pyamqprpc import Api, RemoteError, rpc",
-        "from pyamqprpc._cli import main; main(['call', '--help'])",
-    ],
-)
-def test_contracts_errors_and_help_load_no_other_library(code):
-    loaded = loaded_by(code)
-    assert "pyamqprpc" in loaded
-    assert not loaded & LIBRARIES
+        class Ports(pyamqprpc.Api):
+            @pyamqprpc.rpc
+            def bind(self, port: Port, blob: bytes) -> list[Port]:
+                return [port]
+"""
 
 
-def test_a_traced_caller_loads_nothing_of_servers_or_caches():
-    loaded = loaded_by(
-        "from pyamqprpc import connect, otel\n"
-        "bus = connect('memory://', client_middleware=[otel.client])\n"
-        "bus.client('nobody', fanout=True).cast('hello')"
-    )
-    assert "pyamqprpc._rpc.calling" in loaded
-    assert not loaded & {"pyamqprpc._rpc.serving", "pyamqprpc._push"}
+def test_no_feature_imports_anything_at_its_first_use(spawn_alone):
+    child = spawn_alone(f"""
+        import sys, pyamqprpc
+        {CONTRACT}
+        bus = pyamqprpc.connect()
+        loaded = set(sys.modules)
+
+        pyamqprpc.connect("amqp://localhost", lazy=True).close()
+        bus.serve("ports", Ports())
+        bus.client("ports").call(Ports.bind, Port(uuid.uuid4()), b"x")
+        bus.publisher("ports", fetch=lambda ids: [], model=Port)
+        watch = bus.watch("ports", model=Port)
+        watch.subscribe("1")
+        assert watch.wait_synced(20)
+        for name in pyamqprpc.__all__:
+            getattr(pyamqprpc, name)
+        bus.close()
+        print(sorted(set(sys.modules) - loaded))
+    """)
+    assert child.readlines() == ["[]"]
 
 
-def test_every_public_name_can_be_listed_and_imported_and_no_other():
-    assert set(pyamqprpc.__all__) <= set(dir(pyamqprpc))
-    for name in set(pyamqprpc.__all__) - {"__version__"}:
-        assert getattr(pyamqprpc, name).__name__ == name
-    with pytest.raises(AttributeError, match="'pyamqprpc' has no attribute 'conect'"):
-        pyamqprpc.conect  # noqa: B018
+@pytest.mark.parametrize("use", ["type('Empty', (pyamqprpc.Api,), {})"])
+def test_a_child_works_though_another_thread_was_loading_pydantic(spawn_alone, use):
+    child = spawn_alone(f"""
+        import os, signal, sys, threading, warnings, pyamqprpc
+
+        warnings.simplefilter("ignore", DeprecationWarning)
+        bus = pyamqprpc.connect()
+        importing = threading.Event()
+        forking = threading.Event()
+        os.register_at_fork(before=forking.set)
+
+        class SlowDisk:
+            def find_spec(self, name, path, target=None):
+                if name == "pydantic.fields":
+                    importing.set()
+                    assert forking.wait(20)
+
+        sys.meta_path.insert(0, SlowDisk())
+        thread = threading.Thread(target=lambda: {use})
+        thread.start()
+        assert importing.wait(20)
+        if not os.fork():
+            signal.alarm(10)
+            {use}
+            os._exit(0)
+        thread.join()
+        print(os.wait()[1])
+    """)
+    assert child.readlines() == ["0"]
+
+
+def test_a_relay_that_is_imported_during_a_fork_is_not_resumed_after_it(spawn_alone):
+    child = spawn_alone("""
+        import importlib, os, sys
+
+        # This hook is older than the library's, and so runs after it.
+        os.register_at_fork(before=lambda: importlib.import_module("pyamqprpc.sql"))
+        import pyamqprpc
+
+        errors = []
+        sys.unraisablehook = lambda unraisable: errors.append(unraisable.exc_value)
+        if not os.fork():
+            os._exit(0)
+        os.wait()
+        print(errors)
+    """)
+    assert child.readlines() == ["[]"]

@@ -137,6 +137,9 @@ class Client:
 
         It blocks only while the bus has as many pending calls as it allows. A value that cannot
         be sent, or a closed bus, raises here and not through the future.
+
+        Done-callbacks run on a pool of up to 16 threads, or else in the thread that cancels the
+        future or adds a callback to a finished one.
         """
         caller = self._caller()
         future = CallFuture(caller.new_id(), caller.cancel)

@@ -236,7 +236,7 @@ def _look_up(method: object, version: str | None, namespace: str | None) -> _Con
     mark = contract.mark_of(method)
     if mark is None or mark.owner is None:
         return None
-    # This imports pydantic, which a program with no contracts does not need.
+    # The definition of the contract has loaded this module: see `typed.loading`.
     from pyamqprpc._rpc.typed.signature import signature_of
 
     version = version or getattr(mark.owner, "rpc_version", None)

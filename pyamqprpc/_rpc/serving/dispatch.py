@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from pyamqprpc._errors import ConfigError, NoSuchMethod, UnsupportedVersion
 from pyamqprpc._rpc import contract, versions
-from pyamqprpc._rpc.contract import Api, ErrorClasses, Mark
+from pyamqprpc._rpc.contract import ErrorClasses, Mark
 from pyamqprpc._rpc.wire import PING
 
 from .method import Method
@@ -87,7 +87,7 @@ def _methods(endpoint: object, expected: ErrorClasses) -> Iterator[tuple[Method,
     if isinstance(endpoint, type):
         raise ConfigError(f"serve needs an instance of {endpoint.__name__}, not the class")
     cls = type(endpoint)
-    is_api = Api in cls.__mro__
+    is_api = contract.is_api(cls)
     for name in dir(endpoint):
         member = inspect.getattr_static(endpoint, name, None)  # This runs no property.
         mark = contract.contract_mark(cls, name) if is_api else contract.mark_of(member)

@@ -42,6 +42,7 @@ class Method:
         #: What converts its arguments and its result, if it belongs to a contract.
         self.typed: TypedSignature | None = None
         if mark.owner:
+            # The definition of the contract has loaded this module: see `typed.loading`.
             from pyamqprpc._rpc.typed.signature import signature_of
 
             self.typed = signature_of(mark)

@@ -1,4 +1,4 @@
-"""Conversion by annotations. It imports pydantic, so import it only where it is first needed.
+"""Conversion by annotations. It needs pydantic, so other packages import it by way of ``loading``.
 
 A value arrives as it was sent, or is refused. A ``Converter`` makes sure of that in three steps:
 
