@@ -20,7 +20,7 @@ import pytest
 from prometheus_client import CollectorRegistry, Counter
 
 import pyamqprpc
-from pyamqprpc.testing import Broker, BrokerError, Proxy
+from pyamqprpc.testing import Broker, BrokerError, FakeSource, Proxy, wait_for_rest
 from tests.bus.kit import Service
 from tests.kit import Admin, Echo, TlsBroker, metric, wait_until
 
@@ -450,3 +450,23 @@ class TestKit:
             for client in (None, certificates.wrong_client):
                 with pytest.raises((ssl.SSLError, ConnectionError)):
                     greet(client=client)
+
+
+def test_a_fake_source_that_knows_its_labels_refuses_a_misspelt_one(memory_bus):
+    jobs = FakeSource(memory_bus, "jobs", labels=["runner"])
+    jobs.put(1, "build", runner="r1")
+    refusal = "jobs has no label 'runer'; its labels are: runner"
+    with pytest.raises(pyamqprpc.ConfigError, match=refusal):
+        jobs.put(2, "test", runer="r1")
+    watch = memory_bus.watch("jobs")
+    watch.subscribe(runner="r1")
+    wait_for_rest(memory_bus)
+    assert list(watch.snapshot()) == ["1"]
+
+    def says_why():
+        with pytest.raises(TimeoutError) as raised:
+            wait_for_rest(memory_bus, timeout=0.05)
+        return refusal in str(raised.value)
+
+    watch.subscribe(runer="r1")
+    wait_until(says_why)

@@ -2,9 +2,11 @@
 
 import itertools
 import threading
+from collections.abc import Iterable
 from typing import Any, Generic, overload
 
 from pyamqprpc._bus.bus import Bus
+from pyamqprpc._errors import ConfigError
 from pyamqprpc._push.codec import Codec
 from pyamqprpc._push.labels import GivenLabel, as_label
 from pyamqprpc._push.resource import Data, Id, Resource, Value, as_id
@@ -17,13 +19,26 @@ class FakeSource(Generic[Data]):
     Any thread may use it, a handler too. It closes with its bus.
 
     :param model: The class of each resource's ``data``, if that is not plain JSON.
+    :param labels: The names of the real source's labels. With them, ``put`` refuses any other name,
+        and a watch that subscribes by one is not ``synced``. Without them, it takes any name.
     """
 
     @overload
-    def __init__(self: "FakeSource[Any]", bus: Bus, type: str) -> None: ...
+    def __init__(
+        self: "FakeSource[Any]", bus: Bus, type: str, *, labels: Iterable[str] | None = None
+    ) -> None: ...
     @overload
-    def __init__(self, bus: Bus, type: str, *, model: "type[Data]") -> None: ...
-    def __init__(self, bus: Bus, type: str, *, model: Any = None) -> None:
+    def __init__(
+        self, bus: Bus, type: str, *, model: "type[Data]", labels: Iterable[str] | None = None
+    ) -> None: ...
+    def __init__(
+        self, bus: Bus, type: str, *, model: Any = None, labels: Iterable[str] | None = None
+    ) -> None:
+        if isinstance(labels, str):
+            raise ConfigError(f"labels must be a list of names, not {labels!r:.80}")
+        self._type = type
+        # The names that a label may have, or `None` if any will do.
+        self._label_names = None if labels is None else list(labels)
         self._codec = Codec(type, model)
         # The lock guards the values and the revisions.
         self._lock = threading.Lock()
@@ -36,6 +51,7 @@ class FakeSource(Generic[Data]):
 
     def put(self, id: Id, data: Data, /, **labels: GivenLabel) -> Resource[Data]:
         """Create or replace a resource, with a new revision and just these labels."""
+        self._check_names(labels)
         with self._lock:
             resource = Resource(id, next(self._revisions), data, labels)
             self._values[resource.id] = self._codec.to_value(resource)
@@ -55,17 +71,29 @@ class FakeSource(Generic[Data]):
             ]
 
     def _list_ids(self, /, **labels: str) -> list[str]:
+        self._check_names(labels)
         wanted = {as_label(name, value) for name, value in labels.items()}
         with self._lock:
             return [id for id, value in self._values.items() if wanted.issubset(value.labels)]
+
+    def _check_names(self, names: Iterable[str]) -> None:
+        if self._label_names is None:
+            return
+        for name in names:
+            if name not in self._label_names:
+                known = ", ".join(self._label_names) or "none"
+                raise ConfigError(
+                    f"{self._type} has no label {name!r:.80}; its labels are: {known}"
+                )
 
 
 def wait_for_rest(bus: Bus, *, timeout: float = 10, skip: float = 0) -> None:
     """Wait until the bus's handlers have handled the present state of their sources.
 
-    That includes whatever the handlers themselves write meanwhile. It does not wait for a
-    :class:`~pyamqprpc.Retry` or a revisit that is set for later. If a watch is not synced or a
-    handler keeps raising or running, it raises a ``TimeoutError`` that says why.
+    That includes what the handlers write meanwhile, themselves or through a call that they wait
+    for. It does not wait for the method of a cast, nor for a :class:`~pyamqprpc.Retry` or a revisit
+    that is set for later. If a watch is not synced or a handler keeps raising or running, it raises
+    a ``TimeoutError`` that says why.
 
     :param skip: First run the retries and revisits that are now set for within this many seconds.
     """
