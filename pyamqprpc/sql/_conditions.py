@@ -1,4 +1,4 @@
-"""A source's conditions: its ``where``, and those that select an ORM subclass's rows. No I/O.
+"""A source's conditions: in its ``where``, in its joins, and for an ORM subclass's rows. No I/O.
 
 A condition can be followed if only a write to one of its columns can change its result. So it may
 hold only what is listed here.
@@ -13,7 +13,7 @@ from sqlalchemy.sql import elements, functions, operators, visitors
 
 from pyamqprpc._errors import ConfigError
 
-from ._joins import Column, Condition, Pair, as_column, pairs_of
+from ._joins import Column, Condition, Pair, as_column, as_join
 
 _PLAIN_ELEMENTS = (
     sa.BinaryExpression,
@@ -40,20 +40,20 @@ _CLOCK_WORDS = {"now", "today", "tomorrow", "yesterday"}
 _TIME_TYPES = (sa.Date, sa.DateTime, sa.Time)
 
 
-def as_condition(given: Any) -> Condition:
-    """Check a source's ``where``, which may also be a boolean column by itself."""
+def as_condition(what: str, given: Any) -> Condition:
+    """Check a condition, or a boolean column by itself. ``what`` begins its refusal."""
     condition = getattr(given, "expression", given)
     if not isinstance(condition, sa.ClauseElement):
         raise ConfigError(
-            f"where takes a condition, such as Port.deleted_at.is_(None), not {given!r:.80}"
+            f"{what} takes a condition, such as Port.deleted_at.is_(None), not {given!r:.80}"
         )
     for element in visitors.iterate(condition):
         if fault := _fault(element):
             raise ConfigError(
-                f"where holds {fault}, which no trigger can follow. Compare the table's columns "
+                f"{what} holds {fault}, which no trigger can follow. Compare the table's columns "
                 "with each other or with constants, or hide the rows in load"
             )
-    return sa.and_(sa.true(), given)  # This turns a boolean column into a condition.
+    return _without_orm(sa.and_(sa.true(), given))  # `and_` makes a boolean column a condition.
 
 
 def _fault(element: object) -> str:
@@ -89,14 +89,14 @@ def _reads_clock(comparison: sa.BinaryExpression[Any]) -> bool:
 
 def columns_in(condition: Condition) -> list[Column]:
     found = (each for each in visitors.iterate(condition) if isinstance(each, sa.Column))
-    return [as_column("where", each) for each in found]
+    return [as_column("a condition", each) for each in found]
 
 
-def without_orm(condition: Condition) -> Condition:
+def _without_orm(condition: Condition) -> Condition:
     """The same condition on plain columns, so that the ORM adds nothing to a query that has it."""
 
     def plain(element: Any, **options: Any) -> Any:
-        return as_column("where", element) if isinstance(element, sa.Column) else None
+        return as_column("a condition", element) if isinstance(element, sa.Column) else None
 
     replaced: Condition = visitors.replacement_traverse(condition, {}, plain)
     return replaced
@@ -131,7 +131,7 @@ def inheritance_joins(entity: Any) -> list[list[Pair]]:
         return []
     mappers: Iterator[orm.Mapper[Any]] = entity.iterate_to_root()
     conditions = [mapper.inherit_condition for mapper in mappers if not mapper.single]
-    return [pairs_of(condition) for condition in conditions if condition is not None]
+    return [as_join(condition).pairs for condition in conditions if condition is not None]
 
 
 def class_condition(entity: Any, column: Column) -> Condition | None:

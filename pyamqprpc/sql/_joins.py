@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 from sqlalchemy.sql import operators
@@ -12,6 +12,15 @@ from pyamqprpc._errors import ConfigError
 Column = sa.Column[Any]
 Condition = sa.ColumnElement[bool]
 Pair = tuple[Column, Column]
+
+
+class Join(NamedTuple):
+    """One of a source's ``joins``, taken apart."""
+
+    #: The columns that it says are equal. Each pair has one of each of the two tables.
+    pairs: list[Pair]
+    #: Its other clauses, which are yet to be checked.
+    filters: list[object]
 
 
 @dataclass(eq=False)
@@ -28,7 +37,7 @@ class Node:
     parent_columns: list[Column] = field(default_factory=list)
     #: The user's own equalities, whose order decides the collation on SQLite.
     equalities: list[Condition] = field(default_factory=list)
-    #: What a row must also satisfy to be joined. An ORM subclass brings such a condition.
+    #: What a row must also satisfy to be joined, by the user's join or by an ORM subclass.
     filters: list[Condition] = field(default_factory=list)
 
     @property
@@ -60,6 +69,11 @@ class JoinTree:
 
     def node_of(self, table: sa.FromClause) -> Node | None:
         return next((node for node in self.nodes if node.table is table), None)
+
+    def node_added_by(self, pairs: list[Pair]) -> Node:
+        """Of the two nodes that a join ties, the one that it brought in, which is the later."""
+        tables = [column.table for column in pairs[0]]
+        return next(node for node in reversed(self.nodes) if node.table in tables)
 
     def add_part(self, column: Column) -> None:
         """Join a column that holds ids. Its table may be in the tree already."""
@@ -106,31 +120,41 @@ class JoinTree:
         self.nodes.append(Node(own_side[0].table, parent, own_side, parent_side, equalities))
 
 
-def pairs_of(join: object) -> list[Pair]:
-    """The columns that a join says are equal."""
-    pairs = list(_equalities(join))
-    tables = {column.table for pair in pairs for column in pair}
-    if len(tables) != 2 or any(left.table is right.table for left, right in pairs):
-        raise ConfigError(
-            f"the join {join} must tie exactly two tables; use an alias to join a table to itself"
-        )
-    return pairs
-
-
-def _equalities(join: object) -> Iterator[Pair]:
-    if isinstance(join, sa.BooleanClauseList) and join.operator is operators.and_:
-        for clause in join.clauses:
-            yield from _equalities(clause)
-    elif isinstance(join, sa.BinaryExpression) and join.operator is operators.eq:
-        yield (
-            as_column("each side of a join", join.left),
-            as_column("each side of a join", join.right),
-        )
-    else:
+def as_join(given: object) -> Join:
+    join = Join([], [])
+    for clause in _clauses(given):
+        pair = _equal_columns(clause)
+        if pair and pair[0].table is not pair[1].table:
+            join.pairs.append(pair)
+        else:
+            join.filters.append(clause)
+    if not any(map(_equal_columns, _clauses(given))):
         raise ConfigError(
             "a join must be equal columns, such as Rule.group_id == Group.id, or an and_() of "
-            f"them, not {str(join)!r:.80}"
+            f"them and of conditions on the new table, not {str(given)!r:.80}"
         )
+    if len({column.table for pair in join.pairs for column in pair}) != 2:
+        raise ConfigError(
+            f"the join {given} must tie exactly two tables; use an alias to join a table to itself"
+        )
+    return join
+
+
+def _clauses(join: object) -> Iterator[object]:
+    if isinstance(join, sa.BooleanClauseList) and join.operator is operators.and_:
+        for clause in join.clauses:
+            yield from _clauses(clause)
+    else:
+        yield join
+
+
+def _equal_columns(clause: object) -> Pair | None:
+    if not isinstance(clause, sa.BinaryExpression) or clause.operator is not operators.eq:
+        return None
+    if not isinstance(clause.left, sa.Column) or not isinstance(clause.right, sa.Column):
+        return None
+    what = "each side of a join"
+    return as_column(what, clause.left), as_column(what, clause.right)
 
 
 def as_column(what: str, given: object) -> Column:
@@ -141,6 +165,11 @@ def as_column(what: str, given: object) -> Column:
             "pyamqprpc.django.table(Device).c.id for Device.id"
         )
     found = getattr(given, "expression", given)
+    if isinstance(found, sa.ColumnElement) and not isinstance(found, sa.Column):
+        raise ConfigError(
+            f"{what} takes a table's column, not the expression {str(found)!r:.80}. Compute data "
+            "in load, and anything else in a stored generated column"
+        )
     if not isinstance(found, sa.Column) or not _is_table(found.table):
         raise ConfigError(
             f"{what} takes a table's column, such as Port.id or ports.c.id, not {given!r:.80}"

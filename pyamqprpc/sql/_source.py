@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import json
-import typing
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -14,8 +13,19 @@ from pyamqprpc._config import checks
 from pyamqprpc._errors import ConfigError
 from pyamqprpc._push.events import MAX_TYPE_BYTES
 
-from . import _conditions
-from ._joins import Column, Condition, JoinTree, Node, as_column, is_unique, name_of, pairs_of
+from . import _conditions, _django_orm, _fields
+from ._joins import (
+    Column,
+    Condition,
+    Join,
+    JoinTree,
+    Node,
+    as_column,
+    as_join,
+    is_unique,
+    name_of,
+    table_of,
+)
 
 GivenColumn = sa.SQLColumnExpression[Any]  # an ORM attribute or a Core column
 Load = Callable[[sa.Connection, list[Any]], Mapping[Any, Any]]
@@ -35,6 +45,8 @@ class Source:
     :param joins: Each brings in one more table by equal columns of those types, as in
         ``Port.network_id == Network.id``, with ``and_`` for several. An alias joins a table twice.
         A join is to-one if the new table's side is unique in its metadata, and otherwise to-many.
+        The ``and_`` may also hold conditions on the new table's own columns, of the kinds that
+        ``where`` takes, such as ``~Network.deleted``. A row that fails one is not joined.
     :param parts: Columns that hold an id. ``Rule.group_id`` is short for the join
         ``Rule.group_id == Group.id``. They may name a table twice, or the source's own.
     :param columns: The columns that make up the data, under their names in the database.
@@ -53,7 +65,7 @@ class Source:
     :param load: Makes the data instead of ``columns``. ``load(connection, ids)`` gets the ids of
         rows that exist, in the column's type, and returns ``{id: data}``. The data may hold
         dataclasses and pydantic models. An id that it leaves out does not exist. It must not leave
-        the connection idle for a minute.
+        the connection idle for a minute, and a query through Django's ORM is refused.
     :param version: Change it whenever ``load`` begins to give other data for the same rows.
     """
 
@@ -128,9 +140,11 @@ class Definition:
             raise ConfigError("give columns= or load=, not both: load makes all the data")
         if not isinstance(version, (str, int)):
             raise ConfigError(f'version must be text, such as "2", not {version!r:.80}')
+        _fields.refuse_django_model(model)
         self.type = type
         self.model = model
-        self.load = load
+        #: The user's function, which fails if it reads through Django's ORM.
+        self.load: Load | None = load and _django_orm.forbidden(type)(load)
         self.version = str(version)
 
         attributes = [*key, *joins, *parts, *(columns or ()), *labels, where]
@@ -140,7 +154,10 @@ class Definition:
         ]
         #: The tables, and how they are joined.
         self.tree = JoinTree(_key_columns(key))
-        self.tree.add_joins(map(pairs_of, joins), implied)
+        given_joins = list(map(as_join, joins))
+        self.tree.add_joins([join.pairs for join in given_joins], implied)
+        for join in given_joins:
+            self._add_filters(join)
         for part in dict.fromkeys(as_column("parts", part) for part in parts):
             self.tree.add_part(part)
         self.tree.add_joins([], implied)
@@ -148,7 +165,7 @@ class Definition:
         #: What a row must satisfy in order to exist for watchers.
         self.conditions: list[Condition] = []
         if where is not None:
-            self._add_condition(_conditions.without_orm(_conditions.as_condition(where)))
+            self._add_condition(_conditions.as_condition("where", where))
         for entity, column in dict.fromkeys(subclasses):
             self._add_class_condition(entity, column)
 
@@ -157,6 +174,8 @@ class Definition:
         #: The columns of the data. It is ``None`` if ``load`` makes the data, or nothing does.
         self.columns = None if columns is None else self._named("columns", columns)
         self.labels = self._named("labels", labels)
+        if model is not None and self.columns is not None:
+            self._refuse_missing_fields([named.name for named in self.columns])
 
     @property
     def digest(self) -> str:
@@ -197,9 +216,23 @@ class Definition:
             if self._node_of("where", column).is_many:
                 raise ConfigError(
                     f"where names {name_of(column)}, of which a resource may have many rows. It "
-                    "may name only the table's own columns, and those of to-one joins"
+                    "may name only the table's own columns, and those of to-one joins. To leave "
+                    "out some of those rows, put the condition in their join, with and_()"
                 )
         self.conditions.append(condition)
+
+    def _add_filters(self, join: Join) -> None:
+        node = self.tree.node_added_by(join.pairs)
+        for given in join.filters:
+            condition = _conditions.as_condition("a join", given)
+            for column in _conditions.columns_in(condition):
+                if column.table is not node.table:
+                    raise ConfigError(
+                        f"the join that brings in {table_of(node.table)} has a condition on "
+                        f"{name_of(column)}. Beside equal columns, a join may hold only conditions "
+                        "on its new table"
+                    )
+            node.filters.append(condition)
 
     def _add_class_condition(self, entity: Any, column: Column) -> None:
         """On a joined table the condition narrows the join, since no row is lost to a join."""
@@ -218,10 +251,17 @@ class Definition:
         if not any(condition.compare(other) for other in known):
             known.append(condition)
 
+    def _refuse_missing_fields(self, names: list[str]) -> None:
+        if missing := _fields.missing_from(names, self.model):
+            raise ConfigError(
+                f"the model requires {', '.join(map(repr, missing))}, which columns lacks. Add a "
+                f"column, rename one with .label({missing[0]!r}), or give the field a default"
+            )
+
     def _columns_of_model(self) -> list[Any]:
         table = self.tree.root.table
         by_name = {str(column.name): column for column in table.c}
-        names = list(_fields_of(self.model))
+        names = list(_fields.annotations_of(self.model))
         if not names:
             raise ConfigError(f"the model {self.model!r:.80} has no fields: give columns= or load=")
         for name in names:
@@ -250,21 +290,9 @@ def _key_columns(given: list[Any]) -> list[Column]:
     return columns
 
 
-def _fields_of(model: Any) -> dict[str, object]:
-    """The annotation of each field of a model, under the name that the field has in the data."""
-    if hasattr(model, "model_fields"):
-        fields = model.model_fields.items()
-        return {field.alias or name: field.annotation for name, field in fields}
-    if dataclasses.is_dataclass(model):
-        return {field.name: field.type for field in dataclasses.fields(model)}
-    if typing.get_origin(model):
-        return {}
-    return dict(getattr(model, "__annotations__", {}))
-
-
 def _outline_of_model(model: Any) -> list[str]:
     """An annotation counts by its name alone, since its text may hold an address in memory."""
-    fields = _fields_of(model).items()
+    fields = _fields.annotations_of(model).items()
     return sorted(f"{name} {getattr(type, '__name__', '')}" for name, type in fields)
 
 

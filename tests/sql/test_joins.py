@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 
+import msgspec
 import pydantic
 import pytest
 import sqlalchemy as sa
@@ -130,6 +131,33 @@ def test_a_row_that_fails_where_is_not_listed_or_loaded_and_keeps_its_revision(d
     assert store.fetch(["1"])[0].revision > before.revision
 
 
+def test_a_row_that_fails_the_condition_of_its_join_is_not_joined(db):
+    joins = [(Member.team == Network.id) & (Network.mtu > 0), Member.nic_id == Nic.id]
+    teams = Network.id.label("teams")
+    store = store_of(db, sql.Source("nics", Nic.id, joins=joins, columns=[teams], labels=[teams]))
+    db.commit(add(Nic, id=1), add(Network, id="a", mtu=1), add(Network, id="b", mtu=0))
+    db.commit(add(Member, nic_id=1, team="a"), add(Member, nic_id=1, team="b"))
+    assert relayed_data(store) == {"1": {"teams": ["a"]}}
+    db.commit("UPDATE networks SET mtu = 0")
+    assert relayed_data(store) == {"1": {"teams": []}}
+    db.commit("UPDATE networks SET mtu = 1 WHERE id = 'b'")
+    assert relayed_data(store) == {"1": {"teams": ["b"]}}
+    assert (store.list_ids(teams="a"), store.list_ids(teams="b")) == ([], ["1"])
+
+
+def test_a_join_may_hold_a_boolean_column_and_another_condition_is_another_definition(db):
+    def source(condition):
+        joins = [sa.and_(condition, TO_NETWORK)]
+        return sql.Source("networks", Network.id, joins=joins, columns=[Nic.id])
+
+    store = store_of(db, source(Nic.up))
+    db.commit(add(Network, id="n"), add(Nic, id=1, network_id="n"))
+    db.commit(add(Nic, id=2, network_id="n", up=False))
+    assert relayed_data(store) == {"n": {"id": [1]}}
+    conditions = [Nic.up, ~Nic.up, Nic.mac == "a", Nic.mac == "b", Nic.mac == Nic.network_id]
+    assert len({source(each).definition.digest for each in conditions}) == len(conditions)
+
+
 def test_a_table_is_joined_to_itself_through_an_alias(db):
     uplink = orm.aliased(Network)
     source = sql.Source(
@@ -177,7 +205,43 @@ class NicModel(pydantic.BaseModel):
     seen: datetime.datetime | None
 
 
-@pytest.mark.parametrize("model", [NicInfo, NicModel])
+class HasMac(msgspec.Struct):
+    address: str = msgspec.field(name="mac")
+
+
+class NicStruct(HasMac):
+    seen: datetime.datetime | None
+
+
+@pytest.mark.parametrize("model", [NicInfo, NicModel, NicStruct])
+def test_a_field_that_the_model_requires_and_columns_lacks_is_refused(model):
+    with pytest.raises(ConfigError, match="^nics: the model requires 'mac', which columns lacks"):
+        sql.Source("nics", Nic.id, model=model, columns=[Nic.seen, Nic.network_id])
+    sql.Source("nics", Nic.id, model=model, columns=[Nic.seen, Nic.network_id.label("mac")])
+
+
+class Aliased(pydantic.BaseModel):
+    address: str = pydantic.Field(validation_alias="mac")
+    name: str = pydantic.Field(validation_alias=pydantic.AliasChoices("label", "mac"))
+    speed: int = 0
+
+
+class Completed(pydantic.BaseModel):
+    speed: int
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def add_speed(cls, data):
+        return {"speed": 0, **data}
+
+
+@pytest.mark.parametrize("model", [Aliased, Completed, dict[str, str]])
+def test_a_field_that_the_model_fills_in_another_way_needs_no_column(model):
+    source = sql.Source("nics", Nic.id, model=model, columns=[Nic.mac])
+    assert [named.name for named in source.definition.columns] == ["mac"]
+
+
+@pytest.mark.parametrize("model", [NicInfo, NicModel, NicStruct])
 def test_a_models_fields_name_the_columns_and_a_row_that_does_not_fit_is_singled_out(db, model):
     store = store_of(db, sql.Source("nics", Nic.id, model=model))
     db.commit(add(Nic, id=1, mac="m", seen=datetime.datetime(2030, 1, 2)), add(Nic, id=2))
@@ -258,13 +322,19 @@ def test_a_join_matches_as_the_database_does_and_ids_and_labels_stay_exact(db):
     [
         ({"joins": [Nic.id > Member.nic_id]}, "a join must be equal columns"),
         ({"joins": [Member.nic_id]}, "a join must be equal columns"),
-        ({"joins": [Member.nic_id == 1]}, "each side of a join takes a table's column"),
+        ({"joins": [Member.nic_id == 1]}, "a join must be equal columns"),
+        ({"joins": [TO_NETWORK & Nic.up]}, "brings in networks has a condition on nics.up"),
+        ({"joins": [TO_NETWORK & (Network.mtu > Nic.id)]}, "has a condition on nics.id"),
+        ({"joins": [TO_NETWORK & (Network.mtu == Member.nic_id)]}, "exactly two tables"),
+        ({"joins": [TO_NETWORK & sa.text("mtu > 0")]}, "a join holds the SQL text"),
+        ({"joins": [TO_NETWORK & (Network.mtu > sa.func.random())]}, "a join holds the function"),
+        ({"columns": [(Nic.id + 1).label("next")]}, r"the expression 'nics.id \+ .* in load"),
         ({"joins": TO_NETWORK}, "joins must be a list"),
         ({"joins": [Nic.id == Nic.id]}, "use an alias"),
         ({"joins": [Member.nic_id == Binding.nic_id]}, "is not tied to nics"),
         ({"joins": [TO_NETWORK, Nic.mac == Network.id]}, "brings in no new table"),
         ({"joins": [TO_NETWORK], "columns": [Nic.id, Network.id]}, "two columns called 'id'"),
-        ({"parts": [Member.nic_id], "where": Member.team == "a"}, "may have many rows"),
+        ({"parts": [Member.nic_id], "where": Member.team == "a"}, "may have many rows.* join"),
         ({"where": Network.mtu > 0}, "networks.mtu, whose table is not in joins"),
         ({"where": "up"}, "where takes a condition"),
         ({"where": True}, "where takes a condition"),
