@@ -12,11 +12,13 @@ from typing import Any
 import sqlalchemy as sa
 from django import conf, db
 from django.db.models import Model
+from django.db.models.fields.related_descriptors import ManyToManyDescriptor
 from sqlalchemy.dialects import postgresql
 from sqlalchemy.types import NullType, TypeEngine
 
-from ._base import threads
-from ._errors import ConfigError
+from ._base import logs, threads
+from ._errors import ConfigError, Retry
+from ._rpc import failures
 from ._rpc.request import Request
 
 __all__ = ["db_connections", "engine", "table"]
@@ -37,11 +39,27 @@ def db_connections(request: Request | None = None) -> Iterator[None]:
 
     It also closes a worker's connections when its server closes. Write ``@db_connections()`` above
     an ``on_change`` that uses the ORM.
+
+    A cast that raises Django's ``OperationalError`` or ``InterfaceError``, as in an outage or a
+    deadlock, runs again from its start, as with :class:`~pyamqprpc.Retry`. It waits 2 s at first
+    and then twice as long each time, so it is parked after 17 minutes at the soonest. A call is
+    never run again.
     """
     threads.at_end(db.connections.close_all)
     db.close_old_connections()
     try:
         yield
+    except (db.OperationalError, db.InterfaceError) as error:
+        if request is None or not request.is_cast:
+            raise
+        logs.SERVER.warning(
+            "%s.%s: attempt %d of a cast failed in the database with %s",
+            request.topic,
+            request.method,
+            request.attempt,
+            failures.summary(error),
+        )
+        raise Retry(after=2**request.attempt) from error
     finally:
         db.close_old_connections()
 
@@ -113,6 +131,10 @@ def table(model: type[Model]) -> sa.Table:
     Columns have their database names, so the foreign key ``site`` is ``table(Device).c.site_id``.
     Fields that a concrete parent model holds are in the parent's table.
     """
+    if isinstance(model, ManyToManyDescriptor):
+        raise ConfigError(
+            "a many-to-many field is no model: write table(Device.tags.through) for its link table"
+        )
     if not (isinstance(model, type) and issubclass(model, Model)) or model._meta.abstract:
         raise ConfigError(f"give the class of a Django model that has a table, not {model!r:.80}")
     return _table((model._meta.concrete_model or model)._meta)
@@ -159,6 +181,17 @@ class _Converted(sa.TypeDecorator[Any]):
         return None if value is None else self.convert(value)
 
 
+class _Unconverted(NullType):
+    """The type of any other field. It gives the driver's own value."""
+
+    def __init__(self, field_class: str) -> None:
+        #: The name of the field's class, by which a refusal calls this type.
+        self.field_class = field_class
+
+    def __repr__(self) -> str:
+        return self.field_class
+
+
 def _datetime(stored: str | datetime.datetime) -> datetime.datetime:
     zone = datetime.timezone.utc if conf.settings.USE_TZ else None
     return datetime.datetime.fromisoformat(str(stored)).replace(tzinfo=zone)
@@ -202,4 +235,4 @@ def _type(field: Any) -> TypeEngine[Any]:
         case "DurationField":
             return sa.Interval().with_variant(_Converted(_duration), *_NAIVE)
         case _:
-            return NullType()  # It gives the driver's own value.
+            return _Unconverted(type(field).__name__)

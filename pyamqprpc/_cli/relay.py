@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from pyamqprpc._config import checks
 from pyamqprpc._errors import ConfigError, Unavailable
 
+from . import django_project
 from .common import (
     CLOSE_TIMEOUT,
     AddCommand,
@@ -27,11 +28,14 @@ if TYPE_CHECKING:
     from pyamqprpc import sql
     from pyamqprpc._bus.bus import Bus
 
+#: How a command's help names the database that it takes by default.
+DEFAULT_HELP = f"default: $PYAMQPRPC_DATABASE, then that of ${django_project.VARIABLE}"
+
 
 def add_commands(command: AddCommand) -> None:
     relay = command("relay", _relay, "publish a database's changes, until SIGINT or SIGTERM")
     relay("words", metavar="module:sources", nargs="+", help="a sql.Source, or a list of them")
-    relay("--database", metavar="URL", help="SQLAlchemy's URL (default: $PYAMQPRPC_DATABASE)")
+    relay("--database", metavar="URL", help=f"SQLAlchemy's URL, or Django's alias ({DEFAULT_HELP})")
     relay("--interval", type=float, default=0.1, help="most seconds between polls (default: 0.1)")
     relay("--routing", choices=["direct", "topic"], default="direct", help="as the watchers'")
     relay("--queues", choices=["durable", "quorum", "transient"], help="the kind to declare")
@@ -40,8 +44,7 @@ def add_commands(command: AddCommand) -> None:
 
 def _relay(args: argparse.Namespace) -> None:
     checks.seconds("--interval", args.interval)
-    engine = engine_of(args.database)
-    sources = sources_of(args.words)
+    engine, sources = engine_and_sources(args.database, args.words)
     serve_metrics(args)
 
     def start(bus: Bus) -> None:
@@ -68,19 +71,34 @@ def database_errors() -> Iterator[None]:
         raise kind(f"cannot use the database: {describe(error)}") from error
 
 
-def engine_of(given: str | None) -> sqlalchemy.Engine:
-    """No error quotes the URL, or a piece of it that may be a password."""
+def engine_and_sources(
+    database: str | None, names: list[str]
+) -> tuple[sqlalchemy.Engine, list[sql.Source]]:
     try:
-        import sqlalchemy
-        from sqlalchemy import exc
+        import sqlalchemy  # noqa: F401
     except ImportError:
         raise ConfigError("a database needs SQLAlchemy: pip install 'pyamqprpc[sql]'") from None
 
-    text = given or os.environ.get("PYAMQPRPC_DATABASE", "")
-    if not text.strip():
-        raise ConfigError("name the database with --database URL, or in $PYAMQPRPC_DATABASE")
+    aliases = django_project.set_up()
+    database = (database or os.environ.get("PYAMQPRPC_DATABASE", "")).strip()
+    if aliases and not database:
+        database = "default"
+    engine = django_project.engine(database) if database in aliases else _engine_at(database)
+    return engine, [source for name in names for source in _sources(name)]
+
+
+def _engine_at(text: str) -> sqlalchemy.Engine:
+    """No error quotes the URL, or a piece of it that may be a password."""
+    import sqlalchemy
+    from sqlalchemy import exc
+
+    if not text:
+        raise ConfigError(
+            "name the database with --database URL or in $PYAMQPRPC_DATABASE, or a Django project "
+            f"in ${django_project.VARIABLE}"
+        )
     try:
-        url = sqlalchemy.make_url(text.strip())
+        url = sqlalchemy.make_url(text)
     except (exc.ArgumentError, ValueError):
         raise ConfigError(
             "the database's URL must look like postgresql+psycopg://user:password@host/name or "
@@ -94,10 +112,6 @@ def engine_of(given: str | None) -> sqlalchemy.Engine:
         raise ConfigError(f"there is no driver for {url.drivername}: {error}") from None
     except (exc.ArgumentError, ValueError, TypeError):
         raise ConfigError(f"the database's URL is not one that {url.drivername} takes") from None
-
-
-def sources_of(names: list[str]) -> list[sql.Source]:
-    return [source for name in names for source in _sources(name)]
 
 
 def _sources(name: str) -> list[sql.Source]:

@@ -3,6 +3,10 @@
 import json
 
 import pytest
+import sqlalchemy as sa
+
+from pyamqprpc import sql
+from tests.kit import wait_until
 
 from .kit import on, on_postgresql
 
@@ -214,19 +218,179 @@ for function, argument in mistakes:
         print(error)
 
 class Site(models.Model):
+    address = models.GenericIPAddressField()
+    peers = models.ManyToManyField("self")
     class Meta:
         app_label = "fleet"
 
-try:
-    sql.Source("sites", Site.id)
-except pyamqprpc.ConfigError as error:
-    print(error)
+site = table(Site).c
+for mistake in [
+    lambda: sql.Source("sites", Site.id),
+    lambda: table(Site.peers),
+    lambda: sql.Source("sites", site.id, model=Site),
+    lambda: sql.install(sa.create_engine(url), sql.Source("sites", site.id, labels=[site.address])),
+]:
+    try:
+        mistake()
+    except pyamqprpc.ConfigError as error:
+        print(error)
 """
-    memory, other, local_time, text, field = run(code, TIME_ZONE="Europe/Zurich")
+    memory, other, local_time, text, field, link, model, label = run(
+        code, TIME_ZONE="Europe/Zurich"
+    )
+    assert ".through" in link
+    assert "such as a dataclass" in model
+    assert label.endswith("fleet_site.address is of type GenericIPAddressField")
     assert "must keep its times in UTC" in local_time
     assert "is in memory" in memory and "not PostgreSQL, MariaDB" in other
     assert "Django model" in text
     assert "not a Django field: write pyamqprpc.django.table(" in field
+
+
+ORM_IN_LOAD = """
+import contextlib, logging, queue
+
+class Site(models.Model):
+    class Meta:
+        app_label = "fleet"
+
+def through_the_orm(opened, ids):
+    return {site.id: "orm" for site in Site.objects.filter(id__in=ids)}
+
+def hiding_the_error(opened, ids):
+    with contextlib.suppress(Exception), django.db.connections["memory"].cursor() as cursor:
+        cursor.execute("SELECT 1")
+    return dict.fromkeys(ids, "hidden")
+
+def source(load):
+    return sql.Source("sites", table(Site).c.id, load=load)
+
+class Warnings(logging.Handler):
+    texts = queue.Queue()
+    def emit(self, record):
+        self.texts.put(record.getMessage())
+
+logging.getLogger("pyamqprpc").addHandler(Warnings())
+with connection.schema_editor() as editor:
+    editor.create_model(Site)
+sql.install(engine(), source(None))
+with pyamqprpc.connect() as bus:
+    # An empty table gives `publish` no row to try, so the refusal comes on the relay's threads.
+    with sql.publish(bus, engine(), source(through_the_orm)):
+        Site.objects.create()
+        sites = bus.watch("sites", everything=True)
+        while "through Django" not in Warnings.texts.get(timeout=20):
+            pass
+        print(sites.wait_synced(0.2), sites.snapshot())
+    for load in (through_the_orm, hiding_the_error):
+        try:
+            sql.publish(bus, engine(), source(load))
+        except pyamqprpc.ConfigError as error:
+            print(error)
+print(Site.objects.count())
+"""
+
+
+@on("sqlite")
+def test_a_load_that_runs_a_query_through_django_is_refused(run):
+    watch, orm, hidden, count = run(ORM_IN_LOAD)
+    assert watch == "False {}"
+    assert orm.startswith("sites: load runs a query through Django") and "fleet_site" in orm
+    assert hidden.endswith("The query was: SELECT 1")
+    assert count == "1"
+
+
+OUTAGE = """
+import logging, queue
+logging.getLogger("pyamqprpc").addHandler(logging.NullHandler())
+attempts = queue.Queue()
+
+class Backend:
+    @pyamqprpc.rpc
+    def write(self):
+        attempt = pyamqprpc.current_request().attempt
+        try:
+            with django.db.transaction.atomic(), connection.cursor() as cursor:
+                if attempt == 1:
+                    cursor.execute("SELECT pg_terminate_backend(pg_backend_pid())")
+        finally:
+            attempts.put(attempt)
+
+with pyamqprpc.connect(server_middleware=[db_connections]) as bus:
+    bus.serve("backend", Backend())
+    try:
+        bus.client("backend").call("write")
+    except pyamqprpc.RemoteError as error:
+        print("OperationalError" in str(error), attempts.get(timeout=20))
+    bus.client("backend").cast("write")
+    print(attempts.get(timeout=20), attempts.get(timeout=20))
+print(attempts.empty())
+
+from pyamqprpc.testing import request
+try:
+    with request(is_cast=True) as cast, db_connections(cast):
+        connection.cursor().execute("SELECT 1 / 0")
+except django.db.DataError:
+    print("a fault of the cast's own is not tried again")
+"""
+
+
+@on_postgresql
+def test_a_cast_that_loses_the_database_runs_again_and_a_call_does_not(run):
+    assert run(OUTAGE) == ["True 1", "1 2", "True", "a fault of the cast's own is not tried again"]
+
+
+SHOP = {
+    "shop/__init__.py": "",
+    "shop/models.py": """
+from django.db import models
+from pyamqprpc import sql
+from pyamqprpc.django import table
+
+class Item(models.Model):
+    stock = models.IntegerField()
+
+def load(connection, ids):
+    return {id: 1 / id for id in ids}
+
+items = sql.Source("items", table(Item).c.id, load=load)
+""",
+    "shop_settings.py": """
+import os
+INSTALLED_APPS = ["shop"]
+LOGGING = {"version": 1}
+DATABASES = {
+    "default": {"ENGINE": "django.db.backends.sqlite3", "NAME": os.environ["SHOP_FILE"]},
+    "memory": {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"},
+}
+""",
+}
+
+
+@on("sqlite")
+def test_the_commands_set_up_a_project_and_take_its_database(db, spawn, amqp_bus, tmp_path):
+    def command(*words, settings="shop_settings"):
+        env = {"DJANGO_SETTINGS_MODULE": settings, "SHOP_FILE": db.engine.url.database}
+        return spawn(["-m", "pyamqprpc", *words], env=env, cwd=tmp_path)
+
+    (tmp_path / "shop").mkdir()
+    for name, text in SHOP.items():
+        (tmp_path / name).write_text(text)
+    db.commit("CREATE TABLE shop_item (id integer PRIMARY KEY, stock integer)")
+    item = sa.Table("shop_item", sa.MetaData(), autoload_with=db.engine)
+    db.install(sql.Source("items", item.c.id)).commit("INSERT INTO shop_item VALUES (2, 0)")
+
+    relay = command("relay", "shop.models:items")
+    doctor = command("doctor", "--sources", "shop.models:items")
+    other = command("doctor", "--database", "memory")
+    misspelt = command("doctor", "--database", settings="shop_setings")
+    assert doctor.wait(60) == 0 and "source items" in doctor.readlines()[-1]
+    assert other.wait(60) == 2 and "the database 'memory' is in memory" in other.stderr
+    assert misspelt.wait(60) == 2 and "No module named 'shop_setings'" in misspelt.stderr
+    relay.expect("relaying", 60)
+    assert amqp_bus.watch("items", everything=True).get(2, 20).data == 0.5
+    db.commit("INSERT INTO shop_item VALUES (0, 0)")
+    wait_until(lambda: "ZeroDivisionError" in relay.stderr)  # LOGGING has not silenced the relay.
 
 
 CONNECTIONS = """

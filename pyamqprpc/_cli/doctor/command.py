@@ -35,7 +35,7 @@ def add_commands(command: AddCommand) -> None:
         metavar="URL",
         nargs="?",
         const="",
-        help="check this database, not the broker (with no URL: $PYAMQPRPC_DATABASE)",
+        help=f"check this database, not the broker ({relay.DEFAULT_HELP})",
     )
     add(
         "--sources",
@@ -71,8 +71,7 @@ def _check_broker(args: argparse.Namespace) -> None:
 
 
 def _check_database(args: argparse.Namespace) -> None:
-    engine = relay.engine_of(args.database)
-    sources = relay.sources_of(args.sources)
+    engine, sources = relay.engine_and_sources(args.database, args.sources)
 
     from pyamqprpc.sql._diagnosis import diagnose  # It needs SQLAlchemy, as the engine did.
 
