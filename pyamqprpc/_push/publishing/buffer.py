@@ -43,6 +43,8 @@ class EventBuffer:
         self.io = io
         # This event is set once `close` has finished.
         self.closed = threading.Event()
+        # Whether `close` found that no other publisher answers fetches. Any thread may read it.
+        self.was_last = False
         # The supervisor keeps the last will in force on each connection.
         self.supervisor = Supervisor(io, f"publishing {route.type!r}", self._maintain)
         self._route = route
@@ -114,7 +116,8 @@ class EventBuffer:
 
         async def take_leave(connection: Connection) -> None:
             try:
-                if not clean or await self._leaves_source_unwatched(connection):
+                self.was_last = await self._leaves_source_unwatched(connection)
+                if not clean or self.was_last:
                     await self.io.send_notice(self._route.resync_key, RESYNC_NOTICE)
                 if needs_check:
                     await self._declare_exchange(connection)

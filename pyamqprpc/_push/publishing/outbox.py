@@ -113,6 +113,11 @@ class Outbox:
             buffer = self._open_buffer()
             buffer.io.soon(buffer.announce_close_if_last)
 
+    @property
+    def was_last(self) -> bool:
+        """After ``announce_close_if_last``, whether a close has found no other publisher."""
+        return self._buffer is not None and self._buffer.was_last
+
     def close(self, timeout: float | None, clean: bool) -> None:
         forks.check()
         # A forked child that has not published has nothing to flush, and perhaps no connection.
