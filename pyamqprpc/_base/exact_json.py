@@ -48,16 +48,21 @@ def encode_if_plain(value: Any, depth: int = MAX_DEPTH) -> bytes | None:
         return None
 
 
-def append(text: bytearray, value: Any, what: str, depth: int) -> None:
-    """Like ``encode``, but the JSON is added to a text. That spares a copy of a large value."""
+def append_object(text: bytearray, members: dict[str, Any], what: str) -> None:
+    """Like ``encode`` for a dict of users' values, but the JSON is added to a text.
+
+    This is for speed. It spares a copy of a large value, and for flat values most of the check.
+    """
     start = len(text)
     try:
-        _encode_into(value, text, start)
-        if is_plain((value,), depth):
+        _encode_into(members, text, start)
+        "".join(members)  # This raises unless every key is text.
+        values = members.values()
+        if _SCALARS.issuperset(map(type, values)) or is_plain(values, MAX_DEPTH):
             return
     except Exception:
         pass  # The full check will say what is wrong.
-    text[start:] = _check_and_encode(value, what, depth)
+    text[start:] = _check_and_encode(members, what, MAX_DEPTH + 1)
 
 
 def _check_and_encode(value: Any, what: str, depth: int) -> bytes:

@@ -30,6 +30,7 @@ BUNDLE_FIELD = '"_bundle":true,'  # The reply to this call may share a message w
 BINARY_FIELD = '"_binary":true,'  # The caller can read a result of bytes from behind the JSON.
 BUNDLE_BYTES = 60_000  # A bundle holds at most this much, which every broker and link can carry.
 
+#: A request without its ids. Nothing changes it once it is made.
 Tail = bytes | bytearray
 
 # This byte precedes each reply of a bundle, as in RFC 7464. No JSON text has it.
@@ -228,7 +229,7 @@ def tail(method: str, args: dict[str, Any], more: str, may_wrap: bool, where: st
     """
     members = bytearray(f'"method":{quote(method)},{more}"args":', "utf-8")
     try:
-        exact_json.append(members, args, where, exact_json.MAX_DEPTH + 1)
+        exact_json.append_object(members, args, where)
     except EncodeError:
         # Each argument is encoded alone, so that the error names the one at fault.
         for name, value in args.items():

@@ -66,7 +66,9 @@ class Job(HeldRequest):
                 left_by_clock = timeout - clocks.waited(bus, sent_at, timeout, now)
                 left_by_expiry = (self.expires - now) / wire.EXPIRES_AT
                 self.deadline = now + min(left_by_clock, left_by_expiry)
-                self.timeout = 0 if incoming.stream_bytes else timeout
+                # For speed, the key is looked for before its value is checked.
+                is_stream = "_stream" in incoming.payload and incoming.stream_bytes
+                self.timeout = 0 if is_stream else timeout
         if headers:
             self.servers_lost = _count(headers.get(ATTEMPTS))
             self.returns = _count(headers.get(RETURNS))

@@ -5,7 +5,7 @@ These are rules alone, with no I/O, threads or clock.
 
 import enum
 import math
-from collections import deque
+from collections import Counter, deque
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from pyamqprpc._base.recent import Recent
@@ -183,8 +183,8 @@ class ServerPolicy(Generic[R]):
         self._borrowed: set[R] = set()
         # The suspects that wait for their turn to be sent back.
         self._suspects: deque[R] = deque()
-        # The number of redeliveries in a row from each queue.
-        self._redeliveries = dict.fromkeys(QueueKind, 0)
+        # The number of redeliveries in a row from each queue. For speed, it is usually empty.
+        self._redeliveries: Counter[QueueKind] = Counter()
         # The time at which the backlog is next looked at.
         self._give_back_at = math.inf
         # The time at which the next suspect is sent back.
@@ -213,8 +213,8 @@ class ServerPolicy(Generic[R]):
         """The broker has delivered a request."""
         if request.redelivered:
             self._redeliveries[request.source] += 1
-        else:
-            self._redeliveries[request.source] = 0
+        elif self._redeliveries:
+            del self._redeliveries[request.source]
         id = request.id
         held = self._held.get(id) if id else None
         # After our own reconnect, the broker delivers again what we hold or have answered.
