@@ -14,6 +14,7 @@
     └── NotSubscribed
 """
 
+from dataclasses import dataclass, field
 from typing import Any
 
 MAX_RETRY_DELAY = 30 * 24 * 3600
@@ -75,6 +76,18 @@ class ServerLost(OutcomeUnknown):
     """A server took the request, and then died or lost its connection."""
 
 
+@dataclass
+class OriginalError:
+    """What a ``RemoteError`` keeps so that the exception can be rebuilt, or be passed on."""
+
+    #: The module and name of each base class of the exception, the nearest first.
+    bases: list[Any] = field(default_factory=list)
+    #: The attributes of the exception that JSON can carry.
+    attributes: dict[str, Any] = field(default_factory=dict)
+    #: The ``id`` of the class that the caller got in place of the ``RemoteError``, if any.
+    rebuilt_as: int = 0
+
+
 class RemoteError(Error):
     """The method ran and raised, or its result could not be sent.
 
@@ -93,23 +106,23 @@ class RemoteError(Error):
         self.exc_kwargs: dict[str, Any] = {}
         # The topic and the method that raised.
         self._where = where
-        # The module and name of each base class of the exception, the nearest first.
-        self._bases: list[Any] = []
-        # The attributes of the exception that JSON can carry.
-        self._attributes: dict[str, Any] = {}
-        # The `id` of the class that the caller got in place of this error, if any.
-        self._rebuilt_as = 0
+        self._original = OriginalError()
 
     def __str__(self) -> str:
         return f"{self._where or 'the method'} raised {self.exc_type}: {self.message}"
+
+
+def original_of(error: RemoteError) -> OriginalError:
+    """This is for the library's own use. Users have no name for it."""
+    return error._original
 
 
 class Retry(Error):
     """Raise it in a cast or in ``on_change`` to have that run again, ``after`` seconds from now.
 
     No worker is held meanwhile. A cast outlives a restart of its server, and its tenth ``Retry``
-    parks it. ``on_change`` runs sooner if its resource, or what it used, changes. In a call it is
-    an ordinary error.
+    parks it. ``on_change`` waits at least 10 ms, and runs sooner than asked if its resource, or
+    what it used, changes. In a call it is an ordinary error.
     """
 
     def __init__(self, after: float = 5) -> None:

@@ -16,7 +16,7 @@ from typing import Any
 
 from pyamqprpc import _errors
 from pyamqprpc._base import exact_json
-from pyamqprpc._errors import EncodeError, Error, RemoteError
+from pyamqprpc._errors import EncodeError, Error, RemoteError, original_of
 
 from .contract import ErrorClasses
 
@@ -105,7 +105,7 @@ def _relayed(error: BaseException) -> RemoteError | None:
     if type(error) is RemoteError:
         return error
     cause = error.__cause__
-    if isinstance(cause, RemoteError) and cause._rebuilt_as == id(type(error)):
+    if isinstance(cause, RemoteError) and original_of(cause).rebuilt_as == id(type(error)):
         return cause
     if _full_name(type(error)) == ["oslo_messaging.rpc.client", "RemoteError"]:
         attributes = vars(error)
@@ -120,8 +120,8 @@ def _describe_remote(error: RemoteError) -> dict[str, Any]:
         "message": error.message,
         "args": list(map(_plain, error.exc_args)),
         "kwargs": {key: _plain(value) for key, value in error.exc_kwargs.items()},
-        "bases": error._bases,
-        "attrs": error._attributes,
+        "bases": original_of(error).bases,
+        "attrs": original_of(error).attributes,
     }
 
 
@@ -224,8 +224,9 @@ def read(failure: object, where: str) -> Error:
     error.module = module
     error.exc_args = tuple(field("args", list))
     error.exc_kwargs = field("kwargs", dict)
-    error._bases = field("bases", list)
-    error._attributes = field("attrs", dict)
+    original = original_of(error)
+    original.bases = field("bases", list)
+    original.attributes = field("attrs", dict)
     return error
 
 
@@ -234,7 +235,7 @@ def rebuild(remote: RemoteError, listed: ErrorClasses) -> BaseException:
 
     It runs users' code, such as a ``__str__``, so the I/O thread must not call it.
     """
-    nearest_first = [[remote.module, remote.exc_type], *remote._bases]
+    nearest_first = [[remote.module, remote.exc_type], *original_of(remote).bases]
     matches = (kind for name in nearest_first for kind in listed if name == _full_name(kind))
     for kind in matches:
         try:
@@ -244,7 +245,7 @@ def rebuild(remote: RemoteError, listed: ErrorClasses) -> BaseException:
         except TypeError:
             continue  # An exception group cannot be made without its constructor's arguments.
         error.__cause__ = remote
-        remote._rebuilt_as = id(type(error))
+        original_of(remote).rebuilt_as = id(type(error))
         return error
     return remote
 
@@ -257,7 +258,7 @@ def _build(kind: type[BaseException], remote: RemoteError) -> BaseException:
     error: BaseException = builtin.__new__(kind)
     BaseException.__init__(error, *remote.exc_args)
 
-    attributes = remote._attributes
+    attributes = original_of(remote).attributes
     if not attributes and remote.exc_kwargs:
         # An oslo server sends no attributes, but OpenStack's errors keep theirs in `kwargs`.
         attributes = {"kwargs": remote.exc_kwargs}
