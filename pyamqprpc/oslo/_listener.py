@@ -1,4 +1,8 @@
-"""Serving: requests go from the I/O thread straight to the threads of oslo's executor."""
+"""Serving: requests go from the I/O thread straight to the threads of oslo's executor.
+
+A server sends signs of life even for a ``call_monitor_timeout`` below 2 s, which a stock server
+does not.
+"""
 
 import math
 import threading
