@@ -92,6 +92,7 @@ class IOThread:
         # The locks that users' threads wait on, and that the end of this turn releases.
         self._to_release: list[threading.Lock] = []
         # For each thread in `wait_for`: the event that wakes it, and the test of whether to do so.
+        # Each such thread adds and removes its own entry.
         self._set_up_waits: dict[threading.Event, Callable[[], bool]] = {}
         # The sockets through which other threads end this thread's sleep.
         self._wakeup = Wakeup()
@@ -176,8 +177,13 @@ class IOThread:
     def wake(self) -> None:
         """End the thread's sleep, so that it runs the commands that are queued."""
         if self._asleep:
-            self._asleep = False
-            self._wakeup.ring()
+            try:
+                self._asleep = False
+                self._wakeup.ring()
+            except BaseException:
+                # Ctrl-C may have come before the ring. With the flag down, nobody else would ring.
+                self._wakeup.ring()
+                raise
 
     def pace(self) -> None:
         """In a user's thread that holds no lock, let the I/O thread catch up if it is behind.
@@ -218,7 +224,10 @@ class IOThread:
         return future
 
     def wait_for(self, done: threading.Event, *, through_outage: bool) -> bool:
-        """In a user's thread, wait up to ``connect_timeout`` for something to be set up."""
+        """In a user's thread, wait up to ``connect_timeout`` for something to be set up.
+
+        Only the I/O thread may set ``done``, since no other thread's doing so would end the wait.
+        """
 
         def is_over() -> bool:
             in_outage = self.connection is None or self.blocked
@@ -227,7 +236,7 @@ class IOThread:
         over = threading.Event()
         self._set_up_waits[over] = is_over
         try:
-            # The I/O thread repeats the test after each turn, and may have taken its last one.
+            # The I/O thread makes the test after each turn, but it may be asleep or have ended.
             if not is_over():
                 over.wait(self._settings.connect_timeout)
         finally:

@@ -154,6 +154,21 @@ def test_ctrl_c_interrupts_connect(run, amqp_link):
         assert child.wait() == -signal.SIGINT
 
 
+def test_ctrl_c_interrupts_a_serve_that_waits_for_the_broker(run, amqp_link):
+    amqp_link.silence()
+    code = """
+        try:
+            pyamqprpc.connect(lazy=True).serve("svc", Service())
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    child = run(code, env={"PYAMQPRPC_URL": amqp_link.url})
+    wait_until(lambda: amqp_link.accepted)
+    with within(2):
+        child.signal(signal.SIGINT)
+        assert child.readline() == "interrupted"
+
+
 def test_a_signal_handler_may_close_wherever_it_interrupts(run, service):
     """The handler is run at each of the places where the library holds a lock of its own."""
     child = run("""
