@@ -223,7 +223,7 @@ class Channel:
             output.body_frame_bytes,
         )
 
-    def publish_to_all_keys(self, exchange: bytes, message: Message, now: float) -> int:
+    def publish_to_all_keys(self, exchange: bytes, message: Message) -> int:
         """Queue the frames of a message with ``more_keys``. Returns how many copies that took."""
         output = self._output
         more_keys = message.more_keys
@@ -231,6 +231,8 @@ class Channel:
         if output.joins_keys:
             properties = frames.properties_with_keys(more_keys)
         piece_bytes = output.body_frame_bytes
+        if len(message.body) > piece_bytes:
+            output.has_large_body = True
         original = frames.publish(
             self.number, exchange, message.key, False, properties, message.body, piece_bytes
         )
@@ -442,6 +444,7 @@ class Channel:
         return body
 
     def _receive_confirm(self, tag: int, multiple: bool, ack: bool) -> None:
+        """Another broker's dialect replaces this."""
         self.on_confirm(tag, multiple, ack)
 
     def _receive_control(self, method: Any) -> None:

@@ -109,7 +109,7 @@ class ConfirmedPublisher:
 
     @property
     def backlog(self) -> int:
-        """How many messages have no outcome yet."""
+        """How many messages have no outcome yet. Once written, each copy of one counts."""
         return len(self._unsent) + len(self._unconfirmed)
 
     def put(self, message: Message) -> None:
@@ -189,7 +189,8 @@ class ConfirmedPublisher:
                 guard.written(message.key)
             in_flight = _InFlight(message, message.body, 1)
             if message.more_keys:
-                in_flight.awaited = channel.publish_to_all_keys(self._exchange, message, now)
+                in_flight.awaited = channel.publish_to_all_keys(self._exchange, message)
+                # Each copy has a tag. The last one is given below, as for any message.
                 for _ in range(1, in_flight.awaited):
                     self._last_tag += 1
                     unconfirmed[self._last_tag] = in_flight
@@ -325,6 +326,7 @@ class ConfirmedPublisher:
             self._drain()
 
     def _on_close(self, error: Refused) -> None:
+        # A message counts once, however many of its copies are unconfirmed. All are sent again.
         written = [
             refusals.Written(each.message, len(each.body), each.outcome is PublishOutcome.RETURNED)
             for each in dict.fromkeys(self._unconfirmed.values())

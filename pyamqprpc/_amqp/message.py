@@ -40,6 +40,8 @@ class Message:
 
     #: A subclass may give further routing keys, fewer than ``rabbitmq.MAX_KEYS``. A queue that has
     #: bound several may get a copy for each. Such a message can have no option but ``resend``.
+    #: It has one outcome, and is ``CONFIRMED`` only if every key is. After any other outcome, the
+    #: queues of some keys may have taken it.
     more_keys: Sequence[bytes] = ()
 
     def __init__(

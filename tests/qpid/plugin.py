@@ -8,7 +8,14 @@ import pytest
 
 from tests.kit.qpid import SuiteQpid
 
-PATHS = ["tests/qpid", "tests/rpc", "tests/push", "tests/typed", "tests/bus/test_reconnect.py"]
+PATHS = [
+    "tests/qpid",
+    "tests/rpc",
+    "tests/push",
+    "tests/typed",
+    "tests/bus/test_more_keys.py",
+    "tests/bus/test_reconnect.py",
+]
 
 #: Parts of the ids of tests that cannot hold on Qpid. docs/brokers.rst has the differences.
 LEFT_OUT = [
@@ -25,6 +32,7 @@ LEFT_OUT = [
     # A full queue of somebody else's refuses an event with no sign to its publisher.
     "a_refused_event_is_replaced_by_a_notice",
     "an_event_counts_once_as_refused",
+    "one_full_queue_nacks_the_message",
     # Its sentinel is no bound exchange, and keeps the exchange from being deleted.
     "restored_with_its_sentinel",
     # A cast waits in its own queue there.

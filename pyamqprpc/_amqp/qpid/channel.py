@@ -236,11 +236,11 @@ class QpidChannel(Channel):
         sent = _SentMessage(serial, tag, exchange, message.key, message.body, message.mandatory)
         self._unconfirmed[tag] = sent
 
-    def publish_to_all_keys(self, exchange: bytes, message: Message, now: float) -> int:
+    def publish_to_all_keys(self, exchange: bytes, message: Message) -> int:
         """Each copy is a publish of its own, since Qpid may hang up over any one key."""
         keys = [message.key, *message.more_keys]
         for key in keys:
-            self.publish(exchange, Message(key, message.body), now)
+            self.publish(exchange, Message(key, message.body), monotonic())
         return len(keys)
 
     def _receive_confirm(self, tag: int, multiple: bool, ack: bool) -> None:

@@ -2,6 +2,10 @@
 
 This module has its error texts, arguments and headers, and does no I/O. ``shielded_cancel`` has
 the one procedure that it needs.
+
+Any broker but Qpid is taken for RabbitMQ. It needs confirms and returns, cancel and blocked
+notices, consumer priorities, a prefetch for each consumer, expiry and length limits with
+dead-lettering, and exchanges that are bound to exchanges or auto-deleted.
 """
 
 import math
