@@ -40,8 +40,9 @@ class Source:
     :param type: The name that watchers use.
     :param id: The table's primary key, or another unique column: text, an integer or a UUID. A
         tuple of such columns is a composite key. Its id is the parts joined by ``/``, with ``%``
-        and ``/`` in them as ``%25`` and ``%2F``, and watches and ``load`` also know it as a tuple.
-        A row is not published if its id is empty, is over 255 bytes, or on SQLite has a NUL.
+        and ``/`` in them as ``%25`` and ``%2F``. A watch also takes it as a tuple, but always gives
+        that text. ``load`` gets tuples. A row is not published if its id is empty, is over 255
+        bytes, or on SQLite has a NUL.
     :param joins: Each brings in one more table by equal columns of those types, as in
         ``Port.network_id == Network.id``, with ``and_`` for several. An alias joins a table twice.
         A join is to-one if the new table's side is unique in its metadata, and otherwise to-many.
@@ -50,10 +51,12 @@ class Source:
     :param parts: Columns that hold an id. ``Rule.group_id`` is short for the join
         ``Rule.group_id == Group.id``. They may name a table twice, or the source's own.
     :param columns: The columns that make up the data, under their names in the database.
-        ``column.label("name")`` renames one. Values become JSON as in a contract. ``NaN``,
-        infinities and dates beyond Python's arrive as PostgreSQL's text. On MariaDB and MySQL, a
-        zero date and a ``TIME`` that is negative or from 24 hours arrive as text, and a
-        ``TIMESTAMP`` with no zone, in that of the relay's connection.
+        ``column.label("name")`` renames one. Values become JSON as in a contract, so a watch with
+        no ``model`` gets bytes as URL-safe base64. ``NaN``, infinities and dates beyond Python's
+        arrive as PostgreSQL's text. On MariaDB and MySQL, a zero date and a ``TIME`` that is
+        negative or from 24 hours arrive as text, and a ``TIMESTAMP`` with no zone, in that of the
+        relay's connection. MariaDB's ``JSON`` is reflected as text, and arrives so unless you
+        declare the column as ``sqlalchemy.JSON``.
     :param labels: The columns by which watchers can subscribe, exactly as the data spells them.
         They may hold text, integers, UUIDs, booleans, enums or arrays of these. Each label is
         listed by a query, or by a scan if a ``TypeDecorator`` converts its values.
