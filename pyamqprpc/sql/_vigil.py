@@ -92,7 +92,7 @@ def forgotten(relay: str, others: Sequence[RosterEntry]) -> list[str]:
     """
     if any(_is_running(other) and other.relay < relay for other in others):
         return []
-    return [other.relay for other in others if other.age > FORGET_AFTER]
+    return [other.relay for other in others if abs(other.age) > FORGET_AFTER]
 
 
 def _is_vouched_for(token: str, entries: Sequence[RosterEntry]) -> bool:

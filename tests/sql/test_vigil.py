@@ -57,6 +57,7 @@ def test_a_word_for_an_earlier_gap_does_not_cover_the_next():
 def test_only_the_first_running_relay_deletes_old_entries():
     others = [entry("a", SOUND, age=601), entry("c", SOUND), entry("e", CLOSED, age=599)]
     assert [_vigil.forgotten(relay, others) for relay in "bd"] == [["a"], []]
+    assert _vigil.forgotten("b", [entry("a", CLOSED, age=-601)]) == ["a"]
 
 
 @pytest.fixture

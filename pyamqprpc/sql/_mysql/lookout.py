@@ -27,11 +27,16 @@ CATCH_UP_PAUSE = 0.01
 
 _HAS_SNAPSHOT = "pyamqprpc.has_snapshot"  # It is a key of a connection's `info`.
 
+# A deadlock rolls a snapshot back, and later reads then succeed whatever has been emptied. A
+# savepoint goes with the snapshot, so releasing it proves that the snapshot has lasted.
+_MARK_SNAPSHOT = "SAVEPOINT pyamqprpc_snapshot"
+_PROVE_SNAPSHOT = "RELEASE SAVEPOINT pyamqprpc_snapshot"
+
 
 class SnapshotLookout(Lookout):
     """Two connections take turns, so that the next snapshot begins before the last is tried.
 
-    A snapshot holds no lock while it waits. If it has been lost with its connection, that is a gap.
+    A snapshot holds no lock while it waits. If it has been lost, that is a gap.
     Any thread may use this, and ``_lock`` guards the rest.
     """
 
@@ -80,7 +85,7 @@ class SnapshotLookout(Lookout):
         """
         try:
             with self._connection(pool) as connection:
-                _execute(connection, *BEGIN_SNAPSHOT)
+                _execute(connection, *BEGIN_SNAPSHOT, _MARK_SNAPSHOT)
                 connection.info[_HAS_SNAPSHOT] = True
                 return _position(connection)
         except self._error as error:
@@ -96,6 +101,7 @@ class SnapshotLookout(Lookout):
                 errors = {}
                 if self._error_of_reading(connection, tables):
                     errors = {each: self._error_of_reading(connection, [each]) for each in tables}
+                _execute(connection, _PROVE_SNAPSHOT)
             connection.rollback()
             return errors
         return None
