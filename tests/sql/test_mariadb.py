@@ -3,6 +3,7 @@
 import contextlib
 import datetime as dt
 import hashlib
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
@@ -16,6 +17,9 @@ from pyamqprpc._cli import main
 from pyamqprpc.sql import _mysql
 from pyamqprpc.sql._backend import VERSION
 from pyamqprpc.sql._inspector import Inspection
+from pyamqprpc.sql._mysql.cascades import ForeignKey
+from pyamqprpc.sql._mysql.triggers import CascadeWriter
+from pyamqprpc.sql._taps import Tap
 from pyamqprpc.testing._ports import LOOPBACK, reserve_port
 from tests.kit import wait_until
 from tests.kit.mariadb import MariaDB
@@ -44,6 +48,23 @@ def test_the_statements_of_this_version_stay_as_they_are():
     """Databases hold them. A change needs a new VERSION, and statements that upgrade to it."""
     text = repr(sql.ddl(mysql.dialect(), ports, groups))
     assert (VERSION, hashlib.sha256(text.encode()).hexdigest()[:12]) == (2, "66ed36e82b69")
+
+
+def test_the_triggers_for_cascades_stay_as_they_are_also_on_a_newer_server():
+    """A relay refuses those of another essence, so a change would stop every upgraded relay."""
+
+    def essences(isolation):
+        writer = CascadeWriter(_mysql.MySQL(), "things", tap, isolation)
+        return [(each.name, each.essence_digest) for each in writer.triggers(keys)]
+
+    tap = Tap(None, "c", noted=("b", "id"), is_direct=True, compared=None)
+    keys = [
+        ForeignKey("b", ("a",), "to_a", None, "a", ("id",), True, "CASCADE", "CASCADE"),
+        ForeignKey("c", ("b",), "to_b", None, "b", ("a",), False, "SET NULL", "CASCADE"),
+    ]
+    found = essences("@@tx_isolation")
+    assert found == essences("@@transaction_isolation")
+    assert (VERSION, hashlib.sha256(repr(found).encode()).hexdigest()[:12]) == (2, "8bf0074af8a1")
 
 
 # What fires no trigger
@@ -82,6 +103,23 @@ def test_a_truncation_behind_a_lock_causes_a_resync(db, resyncs):
         resyncs()
     loader.exec_driver_sql("UNLOCK TABLES")
     assert [resyncs(), resyncs()] == [True, False]
+
+
+@on_both_drivers
+def test_a_snapshot_that_was_rolled_back_hides_no_truncation(db):
+    """The server rolls back the victim of a deadlock, and leaves its connection open."""
+    connections = []
+    engine = db.install().new_engine()
+    sa.event.listen(engine, "connect", lambda connection, _: connections.append(connection))
+    store = db.store(groups, engine)
+    inspection = Inspection(store)
+    inspection.run()
+    asks_for_resync(store)
+    db.commit("TRUNCATE rules")
+    for connection in connections:
+        connection.rollback()
+    inspection.run()
+    assert asks_for_resync(store)
 
 
 @on_mariadb
@@ -160,6 +198,58 @@ def test_a_restore_without_our_procedure_fails_no_writer_and_is_refused_until_an
     sql.install(db.engine, groups)
     db.check(groups)
     assert asks_for_resync(store)
+
+
+@pytest.fixture
+def restore(db, mariadb):
+    """Dumps the database, empties it, and reads the dump back, with the server's own programs."""
+
+    def run(program, *options, given=None):
+        path = mariadb.program.parent.parent / "bin" / program
+        login = ["--no-defaults", "--user=root", f"--socket={mariadb.settings['socket']}"]
+        command = [path, *login, *options, "app"]
+        return subprocess.run(command, input=given, stdout=subprocess.PIPE, check=True).stdout
+
+    def restore(*options):
+        if mariadb.is_mysql:
+            dump = run("mysqldump", "--set-gtid-purged=OFF", *options)
+        else:
+            dump = run("mariadb-dump", *options)
+        mariadb.clear()
+        db.engine.dispose()
+        run("mysql" if mariadb.is_mysql else "mariadb", given=dump)
+
+    return restore
+
+
+@on_mariadb
+def test_a_dump_with_routines_is_followed_with_no_install(db, restore):
+    db.install().commit(add(Group, id=1), add(Rule, port=80, group_id=1))
+    restore("--routines")
+    db.check(ports)
+    store = db.store(groups)
+    assert relayed_data(store) == {"1": group(80)}
+    db.commit("DELETE FROM groups")
+    assert relayed_data(store) == {"1": None}
+
+
+@on_mariadb
+@pytest.mark.parametrize("options", [[], ["--routines"]], ids=["plain", "routines"])
+def test_install_mends_a_restore_on_a_server_that_lacks_the_triggers_account(
+    db, mariadb, restore, options
+):
+    Base.metadata.create_all(db.engine)
+    mariadb.add_user("gone")
+    sql.install(sa.create_engine(mariadb.url(user="gone"), poolclass=sa.NullPool), groups, ports)
+    restore(*options)
+    mariadb.execute("DROP USER gone")
+    with pytest.raises(ConfigError, match="run sql.install"):
+        db.check(groups)
+    sql.install(db.engine, groups, ports)
+    store = db.store(groups)
+    db.commit(add(Group, id=1), add(Group, id=2), add(Port, id=A, group_id=2))
+    db.commit("DELETE FROM groups WHERE id = 2")
+    assert relayed_data(store) == {"1": group(), "2": None}
 
 
 @pytest.fixture

@@ -225,7 +225,9 @@ class MySQL(HexKeys):
             wanted = TableWriter(self, type, tap).triggers(None)
         else:
             if not _has_routines(connection):
-                step += [*triggers.DROP_ROUTINES, *triggers.CREATE_ROUTINES]
+                step += triggers.DROP_ROUTINES
+                step += self._drop_triggers_of_other_accounts(connection)
+                step += triggers.CREATE_ROUTINES
             wanted = self._triggers(connection, type, tap)
         for trigger in wanted:
             if connection and trigger.is_best(catalog.triggers(connection, trigger.table)):
@@ -236,6 +238,17 @@ class MySQL(HexKeys):
                 f"ON {self.quote(trigger.table)} FOR EACH ROW\n{trigger.body}"
             )
         return step
+
+    def _drop_triggers_of_other_accounts(self, connection: sa.Connection) -> Step:
+        """After a restore on another server their account may be missing, which fails every write.
+
+        Nothing shows whether it is. But with no working routines, they note nothing anyway.
+        """
+        return [
+            f"DROP TRIGGER IF EXISTS {self.quote(name)}"
+            for name, stored in catalog.triggers(connection).items()
+            if name.startswith(self.prefix) and not stored.is_own
+        ]
 
     def has_tap(self, connection: sa.Connection, type: str, tap: Tap) -> bool:
         return not self.tap_defect(connection, type, tap)

@@ -77,6 +77,8 @@ class StoredTrigger(NamedTuple):
     order: int
     body: str
     created: object
+    #: Whether it runs as the connection's own account.
+    is_own: bool
 
 
 @contextlib.contextmanager
@@ -99,7 +101,7 @@ def is_mariadb(connection: sa.Connection) -> bool:
 
 
 def isolation_variable(connection: sa.Connection) -> str:
-    """An upgrade of the server may change it, and the triggers then count as out of date."""
+    """Later releases of MariaDB also know the old name, so an upgrade outdates no trigger."""
     version = connection.dialect.server_version_info or ()
     is_old = is_mariadb(connection) and version < (11, 1)
     return "@@tx_isolation" if is_old else "@@transaction_isolation"
@@ -166,8 +168,8 @@ def _applies_a_log(connection: sa.Connection) -> bool:
     A replica that has been stopped gives no sign, and looks like one that has been promoted.
     """
     if is_mariadb(connection):
-        [(_, running)] = _rows(connection, "SHOW GLOBAL STATUS LIKE 'Slaves_running'")
-        return int(running) > 0
+        status = _rows(connection, "SHOW GLOBAL STATUS LIKE 'Slaves_running'")
+        return any(int(running) for _, running in status)
     # This gives null unless the server applies a log of that name, which is most likely its own.
     text = """
         SELECT source_pos_wait(
@@ -316,7 +318,7 @@ def triggers(connection: sa.Connection, table: str | None = None) -> dict[str, S
     on_table = "AND event_object_table = :table" if table else ""
     text = f"""
         SELECT trigger_name, concat(action_timing, ' ', event_manipulation), action_order,
-            action_statement, created
+            action_statement, created, definer = current_user()
         FROM information_schema.triggers
         WHERE event_object_schema = database() {on_table} AND action_statement IS NOT NULL"""
     return {name: StoredTrigger(*rest) for name, *rest in _rows(connection, text, table=table)}

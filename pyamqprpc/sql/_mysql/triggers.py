@@ -212,6 +212,7 @@ class CascadeWriter(_TapSql):
     def __init__(self, backend: Backend, type: str, tap: Tap, isolation: str) -> None:
         """``isolation`` is the server's variable for the writer's level."""
         super().__init__(backend, type, tap)
+        self._isolation = isolation
         self._resync_if_racy = _when(f"{isolation} LIKE 'READ-%'", self._note(repr(ALL)))
 
     def triggers(self, keys: Sequence[ForeignKey]) -> Iterator[Trigger]:
@@ -240,7 +241,7 @@ class CascadeWriter(_TapSql):
         variables = ["DECLARE reached bigint;", f"DECLARE found_key {KEY_TYPE};"]
         code = "\n".join([*variables, *cursors, self._survival, _block(both)])
         name = f"{self._name}_{_digest(table)[:8]}_{verb[0].lower()}"
-        essence = _INDEX_HINT.sub("", code)
+        essence = _INDEX_HINT.sub("", code).replace(self._isolation, "")
         return Trigger(name, table, f"BEFORE {verb}", code, essence)
 
     def _look_at(self, effect: Effect, is_first_try: bool, cursors: list[str]) -> list[str]:
