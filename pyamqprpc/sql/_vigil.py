@@ -31,8 +31,6 @@ class Sighting(NamedTuple):
     gaps: int
     #: For each table, a number that rises whenever it may have been emptied under watch.
     alarms: list[int]
-    #: It is false while a lock keeps the lookout from one of the tables.
-    is_complete: bool
 
 
 class RosterEntry(NamedTuple):
@@ -80,7 +78,7 @@ class Vigil(NamedTuple):
             must_resync = True
         is_sound = is_sound or must_resync
         vouched = self.vouched
-        if is_sound and sighting.is_complete:
+        if is_sound:
             vouched = [other.token for other in others if other.state == WAITING]
         return Vigil(token, is_sound, vouched, sighting, storage), must_resync
 

@@ -105,6 +105,16 @@ def test_a_truncation_behind_a_lock_causes_a_resync(db, resyncs):
     assert [resyncs(), resyncs()] == [True, False]
 
 
+@on_mariadb
+def test_a_truncation_between_two_looks_that_both_meet_a_lock_is_an_alarm(db):
+    store = db.install().store(groups)
+    loader = db.begin("LOCK TABLES rules WRITE")
+    before = store.database.look(store.taps)
+    for statement in ("UNLOCK TABLES", "TRUNCATE rules", "LOCK TABLES rules WRITE"):
+        loader.exec_driver_sql(statement)
+    assert store.database.look(store.taps).alarms != before.alarms
+
+
 @on_both_drivers
 def test_a_snapshot_that_was_rolled_back_hides_no_truncation(db):
     """The server rolls back the victim of a deadlock, and leaves its connection open."""
@@ -139,7 +149,6 @@ def test_a_locked_table_causes_no_resync_of_another_source(db):
     database = installed(db, source).database
     taps = db.store(groups).taps
     before = database.look(taps)
-    assert before.is_complete
     db.begin("LOCK TABLES things WRITE")
     assert database.look(taps) == database.look(taps) == before
 

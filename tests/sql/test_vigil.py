@@ -13,7 +13,7 @@ from tests.kit import wait_until
 from .kit import add, asks_for_resync, data_of, group, on_mariadb
 from .models import Group, Rule, groups
 
-QUIET = Sighting(gaps=1, alarms=[0], is_complete=True)
+QUIET = Sighting(gaps=1, alarms=[0])
 
 
 def entry(relay, state, *vouched, age=1):
@@ -38,14 +38,16 @@ def test_a_new_relay_waits_only_for_one_that_can_vouch(others, must_resync):
 
 
 @pytest.mark.parametrize(
-    ("is_sound", "is_complete", "vouched"),
-    [(True, True, ["token of b"]), (True, False, []), (False, True, [])],
+    ("is_sound", "alarms", "vouched"),
+    [(True, 0, ["token of b"]), (True, 1, ["token of b"]), (False, 0, [])],
 )
-def test_only_a_sound_relay_that_has_tried_every_table_vouches(is_sound, is_complete, vouched):
+def test_only_a_sound_relay_vouches_and_after_an_alarm_only_with_a_resync(
+    is_sound, alarms, vouched
+):
     before = Vigil("ours", is_sound, [], QUIET)
     others = [entry("a", SOUND), entry("b", WAITING)]
-    vigil, _ = before.after(others, QUIET._replace(is_complete=is_complete), "", must_resync=False)
-    assert vigil.vouched == vouched
+    vigil, resyncs = before.after(others, QUIET._replace(alarms=[alarms]), "", must_resync=False)
+    assert (vigil.vouched, resyncs) == (vouched, bool(alarms))
 
 
 def test_a_word_for_an_earlier_gap_does_not_cover_the_next():

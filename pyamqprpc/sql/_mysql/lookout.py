@@ -67,14 +67,14 @@ class SnapshotLookout(Lookout):
                 self._gaps += 1
             else:
                 self._raise_alarms(errors, left_out)
-            alarms = [self._alarms[table] for table in tables]
-            return Sighting(self._gaps, alarms, is_complete=self._locked.isdisjoint(tables))
+            return Sighting(self._gaps, [self._alarms[table] for table in tables])
 
     def _raise_alarms(self, errors: dict[str, object], left_out: set[str]) -> None:
         locked = left_out | {table for table, code in errors.items() if code == LOCK_WAIT_TIMEOUT}
-        emptied = {table for table, code in errors.items() if code} - locked
-        # A table cannot be tried while it is locked, so that is an alarm at each end.
-        for table in emptied | (locked ^ self._locked):
+        unread = {table for table, code in errors.items() if code}
+        # A locked table cannot be tried, and may have been free and been emptied since the last
+        # look. So it is an alarm at every look, up to the one that finds it free.
+        for table in unread | self._locked:
             self._alarms[table] += 1
         self._locked = locked
 
