@@ -84,13 +84,16 @@ def _trigger_faults(
     connection: sa.Connection, backend: Backend, type: str, taps: Sequence[Tap]
 ) -> Iterator[Fault]:
     installed = _ledger.installed_taps(connection, backend, type)
+    # In a deployment the new triggers come first, and an install of the old ones would undo it.
+    cure_for_others = f"unless relays with a new definition are starting, {backend.how_to_install}"
     for tap in taps:
         found = next((each for each in installed if each.name(type) == tap.name(type)), None)
         if found is None or not backend.has_tap(connection, type, found):
             cause = f"its triggers are missing, disabled or out of date on {tap}"
             if defect := found and backend.tap_defect(connection, type, found):
                 cause += f" ({defect})"
-            yield Fault(cause, backend.how_to_install)
+            is_for_others = bool(installed) and found is None
+            yield Fault(cause, cure_for_others if is_for_others else backend.how_to_install)
         elif not found.covers(tap):
             cause = f"its triggers on {tap} were installed for other columns, and hide changes"
-            yield Fault(cause, backend.how_to_install)
+            yield Fault(cause, cure_for_others)

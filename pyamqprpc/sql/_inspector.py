@@ -5,7 +5,8 @@ unique key that the triggers do not know, and relays that publish another defini
 
 Relays of two definitions must not work side by side, or caches would end up with a mixture. The one
 that started last takes over, and the others stand by. To learn whether they are needed again, they
-leave a *challenge* in the source's row, which any working relay clears.
+leave a *challenge* in the source's row, which any working relay clears. The last working relay to
+close puts a *farewell* in its place, so that they need not wait.
 """
 
 import contextlib
@@ -46,8 +47,7 @@ class Inspection:
         self._database = transactions.database
         #: The storage under which the joins last passed their check.
         self._joins_checked_under = ""
-        #: The last challenge that was seen, and when it was first seen.
-        self._challenge = ("", math.inf)
+        self._challenge = _Challenge()
         backend = self._database.backend
         #: It is ``None`` where the database needs no lookout.
         self._roster = (
@@ -63,8 +63,8 @@ class Inspection:
         transactions = self._transactions
         others = self._other_relays()
         sighting = self._database.look(transactions.taps)
-        if not takes_over and self._database.backend.relay_may_install:
-            self._put_triggers_back()
+        if not takes_over:
+            self._yield_to_other_definition()
         row, storage = self.examine()
         is_ours = row.definition == transactions.digest
         if not is_ours and not takes_over:
@@ -82,6 +82,8 @@ class Inspection:
                 transactions.ledger.renew(connection, row, transactions.digest, storage)
             transactions.went_back = False
             self._had_fault = False
+            if row.definition and not is_ours and not takes_over:
+                warn("%s: taking over, since no relay has the other definition", transactions.type)
         elif row.challenge:
             with self._writing() as connection:
                 transactions.ledger.set_challenge(connection, "")
@@ -92,6 +94,15 @@ class Inspection:
         """As the relay closes, vouch for those that have just started, and tell later ones so."""
         if self._roster:
             self.run(is_last=True)
+
+    def bid_farewell(self) -> None:
+        """The last relay that answered has closed, so those that stand by may take over at once."""
+        transactions = self._transactions
+        with self._database.connect("checking") as connection:
+            self._database.backend.begin_write(connection, patient=False)
+            if transactions.ledger.row(connection).definition == transactions.digest:
+                transactions.ledger.set_challenge(connection, _farewell(transactions.digest))
+            connection.commit()
 
     def _other_relays(self) -> list[RosterEntry]:
         if not self._roster:
@@ -151,21 +162,22 @@ class Inspection:
             statements += self._database.backend.catch_up(connection, self._transactions.type, tap)
         return statements
 
-    def _put_triggers_back(self) -> None:
-        """Relays of another definition may have replaced our triggers, and since have gone."""
+    def _yield_to_other_definition(self) -> None:
+        """Its relays may have replaced our triggers, which is no fault until they have gone."""
         transactions = self._transactions
         try:
             with self._database.connect("checking") as connection:
                 row = transactions.ledger.row(connection)
-                if row.definition in ("", transactions.digest):
-                    return
-                connection.rollback()
-                has_fault = any(transactions.faults(connection))
         except sa.exc.DBAPIError:
             return  # `examine` names the cause, such as a missing table or right.
-        if has_fault:
-            self._stand_by_unless_vacant(row)
-            install_taps(self._database, transactions.type, transactions.taps)
+        if row.definition in ("", transactions.digest):
+            return
+        self._stand_by_unless_vacant(row)
+        if self._database.backend.relay_may_install:
+            with self._database.connect("checking") as connection:
+                has_fault = any(transactions.faults(connection))
+            if has_fault:
+                install_taps(self._database, transactions.type, transactions.taps)
 
     def _stand_by_unless_vacant(self, row: SourceRow) -> None:
         if self._is_vacant(row):
@@ -178,10 +190,9 @@ class Inspection:
 
     def _is_vacant(self, row: SourceRow) -> bool:
         """Whether no relay works with the definition that the row has."""
-        if row.challenge != self._challenge[0]:
-            self._challenge = (row.challenge, monotonic())
-        is_unanswered = bool(row.challenge) and monotonic() > self._challenge[1] + TAKE_OVER_AFTER
-        return is_unanswered or not row.definition
+        if not row.definition or row.challenge == _farewell(row.definition):
+            return True
+        return self._challenge.is_unanswered(row.challenge, monotonic())
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[sa.Connection]:
@@ -190,6 +201,35 @@ class Inspection:
             self._database.backend.begin_write(connection, patient=True)
             yield connection
             connection.commit()
+
+
+def _farewell(digest: str) -> str:
+    """It names the definition, so that it means nothing once another has taken over."""
+    return f"farewell from {digest}"
+
+
+class _Challenge:
+    """Times a challenge, but only while the database is in reach, since none can answer otherwise.
+
+    The thread that runs the checks uses it.
+    """
+
+    def __init__(self) -> None:
+        #: The challenge that was last seen, and when.
+        self._token = ""
+        self._seen_at = -math.inf
+        #: For how many seconds it has been seen to stand.
+        self._stood = 0.0
+
+    def is_unanswered(self, token: str, now: float) -> bool:
+        if token and token == self._token:
+            # A long time between two sightings may have been an outage, so it counts for little.
+            self._stood += min(now - self._seen_at, TAKE_OVER_AFTER / 4)
+        else:
+            self._stood = 0
+        self._token = token
+        self._seen_at = now
+        return self._stood > TAKE_OVER_AFTER
 
 
 @contextlib.contextmanager
@@ -215,7 +255,7 @@ class Inspector:
         self.thread = threads.new("relay-inspector", self._run)
         self._database = database
         self._sources = sources
-        #: It is set when a forwarder has failed, and when the relay is stopping.
+        #: It is set when a forwarder or an answer has failed, and when the relay is stopping.
         self._wake = wake
         self._stopping = stopping
         #: When it last looked for sources that nobody relays.

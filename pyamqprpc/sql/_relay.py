@@ -11,7 +11,7 @@ from pyamqprpc._amqp.parts import Owner, Part, Phase
 from pyamqprpc._base.clock import monotonic
 from pyamqprpc._bus.bus import Bus, lifecycle_of
 from pyamqprpc._config import checks
-from pyamqprpc._errors import ConfigError, Unavailable
+from pyamqprpc._errors import ConfigError, Error, Unavailable
 from pyamqprpc._push.publishing.publisher import Publisher, outbox_of
 from pyamqprpc._rpc.contract import error_classes
 
@@ -87,6 +87,10 @@ class Relay:
             finish_close=self._finish_close,
             waits_for_current_thread=lambda: threading.current_thread() in self._threads,
         )
+        #: The inspection and the publisher of each source that has yet to bid farewell.
+        self._to_leave: list[tuple[Inspection, Publisher]] = []
+        #: How the bus has them do that, once the publishers have closed.
+        self._last_part = Part(phase=Phase.CALLS, finish_close=self._bid_farewell)
 
     def __repr__(self) -> str:
         types = ", ".join(repr(progress.type) for progress, _ in self._sources)
@@ -109,6 +113,7 @@ class Relay:
         self._owner.close_parts([self._part], timeout)
         for _, publisher in self._sources:
             publisher.close(timeout and max(0, deadline - monotonic()))
+        self._owner.close_parts([self._last_part], timeout and max(0, deadline - monotonic()))
         self._database.close()
 
     def _start(
@@ -120,6 +125,7 @@ class Relay:
     ) -> None:
         with self._owner.adding():
             self._owner.add(self._part)
+            self._owner.add(self._last_part)
         all_transactions = [Transactions(self._database, each) for each in definitions]
         inspections = [Inspection(transactions) for transactions in all_transactions]
         # Every source is checked before any takes over from the relays that are running.
@@ -130,7 +136,7 @@ class Relay:
         to_start = []
         for inspection, transactions in zip(inspections, all_transactions, strict=True):
             inspection.run(takes_over=True)
-            to_start.append(self._open(bus, transactions, interval, raises).thread)
+            to_start.append(self._open(bus, transactions, inspection, interval, raises).thread)
         progresses = [progress for progress, _ in self._sources]
         inspected = list(zip(inspections, progresses, strict=True))
         to_start += [
@@ -150,6 +156,7 @@ class Relay:
         self,
         bus: Bus,
         transactions: Transactions,
+        inspection: Inspection,
         interval: float,
         raises: Sequence[type[BaseException]],
     ) -> Forwarder:
@@ -157,12 +164,13 @@ class Relay:
         progress = Progress(transactions.type, interval)
         publisher = bus.publisher(
             transactions.type,
-            fetch=guarded(progress, transactions.fetch),
-            list_ids=guarded(progress, transactions.list_ids),
+            fetch=guarded(progress, self._inspect_soon, transactions.fetch),
+            list_ids=guarded(progress, self._inspect_soon, transactions.list_ids),
             workers=CONNECTIONS["answering"] - 1,  # One slow source must not take them all.
             raises=raises,
         )
         self._sources.append((progress, publisher))
+        self._to_leave.append((inspection, publisher))
         outbox_of(publisher).announce_close_if_last()
         forwarder = Forwarder(transactions, progress, publisher, self._inspect_soon, self._stopping)
         with unless_busy(self._database), contextlib.suppress(Superseded):
@@ -179,6 +187,18 @@ class Relay:
     def _finish_close(self, closing: Closing) -> None:
         closing.join_workers(self._threads)
         self._database.close()
+
+    def _bid_farewell(self, closing: Closing) -> None:
+        """If this fails, relays that stand by take over once their challenge has gone unanswered.
+
+        It happens only once, since by a second close other relays may have started.
+        """
+        leaving = self._to_leave
+        self._to_leave = []
+        with contextlib.suppress(sa.exc.SQLAlchemyError, Error):
+            for inspection, publisher in leaving:
+                if outbox_of(publisher).was_last and closing.work_time:
+                    inspection.bid_farewell()
 
 
 class _Stopping(threading.Event):

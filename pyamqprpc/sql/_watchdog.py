@@ -10,6 +10,7 @@ from pyamqprpc._push.publishing.outbox import Outbox
 from pyamqprpc._push.publishing.publisher import Publisher, outbox_of
 
 from ._progress import Progress
+from ._transactions import Superseded
 from ._trouble import warn
 
 LOOK_EVERY = 0.25  # seconds
@@ -19,13 +20,19 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def guarded(progress: Progress, answer: Callable[P, R]) -> Callable[P, R]:
+def guarded(
+    progress: Progress, inspect_soon: threading.Event, answer: Callable[P, R]
+) -> Callable[P, R]:
     """Refuse watchers' fetches and listings in the moment before the watchdog stops them."""
 
     def answer_unless_blind(*args: P.args, **kwargs: P.kwargs) -> R:
         if why := progress.why_blind():
             raise Unavailable(why)
-        return answer(*args, **kwargs)
+        try:
+            return answer(*args, **kwargs)
+        except Superseded:
+            inspect_soon.set()  # Until the next check, it would take fetches only to refuse them.
+            raise
 
     return answer_unless_blind
 
@@ -70,3 +77,4 @@ class Watchdog:
         elif not why and progress.type in self._silent:
             outbox.resume_answering()
             self._silent.remove(progress.type)
+            warn("%s: this relay answers its watchers again", progress.type)
