@@ -128,6 +128,8 @@ class View:
         single = [joined for joined in schema.tables if not joined.is_many]
         #: A resource exists unless the number in this table is 0.
         self._filtered = chance.choice([None, *single, *single])
+        #: A row of these tables is joined only if its heartbeat is not 0.
+        self._narrowed = [joined for joined in schema.tables[1:] if chance.random() < 0.4]
         self.source = self._source(chance)
 
     def _source(self, chance):
@@ -137,11 +139,14 @@ class View:
             pairs = list(zip(joined.own_side, joined.above_side, strict=True))
             is_part = len(root.key) == 1 and pairs[0][1] is root.key[0]
             is_leaf = all(other.above is not joined for other in self._schema.tables)
-            if is_part and is_leaf and chance.random() < 0.5:
+            if is_part and is_leaf and joined not in self._narrowed and chance.random() < 0.5:
                 options["parts"].append(joined.own_side[0])
             else:
                 sides = [chance.sample(pair, 2) for pair in pairs]
-                options["joins"].append(sa.and_(*(left == right for left, right in sides)))
+                clauses = [left == right for left, right in sides]
+                if joined in self._narrowed:
+                    clauses.append(joined.table.c.heartbeat != 0)
+                options["joins"].append(sa.and_(*clauses))
         chance.shuffle(options["joins"])
         if self._filtered:
             number = self._filtered.table.c.number
@@ -178,7 +183,8 @@ class View:
         above = self._rows(copies, root_row, joined.above)
         keys = [[row[column.name] for column in joined.above_side] for row in above]
         keys = [key for key in keys if None not in key]
-        return [row for row in copies[joined] if [row[c.name] for c in joined.own_side] in keys]
+        rows = [row for row in copies[joined] if [row[c.name] for c in joined.own_side] in keys]
+        return [row for row in rows if joined not in self._narrowed or row["heartbeat"] != 0]
 
     def _values(self, copies, root_row, joined, name):
         return sorted({row[name] for row in self._rows(copies, root_row, joined)} - {None})
