@@ -11,7 +11,7 @@ from pyamqprpc._amqp.parts import Owner, Part, Phase
 from pyamqprpc._base.clock import monotonic
 from pyamqprpc._bus.bus import Bus, lifecycle_of
 from pyamqprpc._config import checks
-from pyamqprpc._errors import ConfigError, Error, Unavailable
+from pyamqprpc._errors import ConfigError, EncodeError, Error, Unavailable
 from pyamqprpc._push.publishing.publisher import Publisher, outbox_of
 from pyamqprpc._rpc.contract import error_classes
 
@@ -53,8 +53,8 @@ def publish(
     interval = min(checks.seconds("interval", interval), MAX_INTERVAL)
     for definition in definitions:
         refuse_without_data(definition)
-    # A fetch that the relay refuses says why, and needs no traceback.
-    raises = (*error_classes(raises), Unavailable)
+    # A fetch that the relay refuses, or whose row cannot be sent, says why and needs no traceback.
+    raises = (*error_classes(raises), EncodeError, Unavailable)
     relay = Relay(lifecycle_of(bus), Database(engine))
     try:
         relay._start(bus, definitions, interval, raises)
