@@ -27,7 +27,8 @@ RULES = [
         "_rpc.serving": "dispatch method overload policy",
         "_push": "depth events labels",
         "_push.watching": "backlog cache contradictions rules schedule store work",
-        "sql": "_conditions _joins _keys _revisions _source _taps _values _vigil _mysql.cascades",
+        "sql": "_conditions _fields _joins _keys _revisions _source _taps _values _vigil",
+        "sql._mysql": "cascades",
     }.items()
     for module in modules.split()
 ]
