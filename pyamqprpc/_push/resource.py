@@ -68,7 +68,8 @@ class Resource(Generic[Data]):
     ``revision`` is an int that rises with each change of this id and never restarts, not even
     after a delete. ``data`` is any JSON value, or an instance of the type's ``model``. A UUID or an
     int as ``id`` becomes its ``str``, and the parts of a tuple are joined by ``/``, with
-    ``%`` and ``/`` in them written as ``%25`` and ``%2F``.
+    ``%`` and ``/`` in them written as ``%25`` and ``%2F``. So
+    ``map(urllib.parse.unquote, id.split("/"))`` gives the parts back.
 
     ``labels`` are what watches can follow it by. A label's value is text, an int, a UUID, a bool or
     an enum's member, or a list of them, and ``None`` is no label. The attribute maps each name to a

@@ -19,6 +19,7 @@ from pyamqprpc import (
     NotSubscribed,
     Retry,
 )
+from pyamqprpc._push.watching.workers import current_run
 from pyamqprpc.testing import FakeSource, wait_for_rest
 from tests.kit import metric, wait_until
 
@@ -641,3 +642,171 @@ def test_a_watch_whose_used_watch_has_closed_is_not_handled(bus):
     assert not agent.ports.wait_handled(0.05)
     with pytest.raises(TimeoutError, match="uses the watch of groups, which is closed"):
         wait_for_rest(bus, timeout=0.05)
+
+
+class Groups:
+    """The ports "early" and "late" use the group "web", whose source can be made to fail."""
+
+    def __init__(self, bus, by, everything=False):
+        self.source = Source()
+        self.source.put("web", {"port": 80}, site="s1")
+        self.source.put("far", {"port": 1}, site="s2")
+        self.publisher = bus.publisher("groups", **self.source.functions)
+        self.ports = FakeSource(bus, "ports")
+        self.ports.put("early", None)
+        self.seen = []
+        self.by = by
+        self.watch = bus.watch("groups", model=Rule, everything=everything)
+        self.watch.subscribe(site="s2")
+        self.user = bus.watch("ports", on_change=self.apply, everything=True)
+        wait_for_rest(bus)
+        assert self.seen.pop() == ("early", [80])
+
+    def apply(self, change):
+        try:
+            found = (
+                [self.watch.use("web")] if self.by == "id" else self.watch.use(site="s1").values()
+            )
+        except Retry:
+            self.seen.append((change.id, "gave up"))
+            raise
+        self.seen.append((change.id, sorted(group.data.port for group in found)))
+
+    def spoil(self, id, trouble, site="s1"):
+        def fail(ids):
+            if id in ids:
+                raise OSError("a bad row")
+
+        if trouble == "failure":
+            self.source.before_fetch = fail
+        self.publisher.update(self.source.put(id, {"port": "odd"}, site=site))
+        wait_until(lambda: self.watch._syncer.last_failure)
+
+    def mend(self, id, port):
+        resource = self.source.put(id, {"port": port}, site="s1")
+        self.source.before_fetch = lambda ids: None
+        self.publisher.update(resource)
+        assert self.user.wait_handled()
+
+    def first_run_of_a_new_port(self):
+        self.ports.put("late", None)
+        wait_until(lambda: self.seen)
+        return self.seen.pop(0)[1]
+
+
+@pytest.mark.parametrize("everything", [False, True])
+@pytest.mark.parametrize("by", ["id", "label"])
+@pytest.mark.parametrize("trouble", ["misfit", "failure"])
+def test_a_use_never_gives_a_value_whose_refresh_has_failed(bus, trouble, by, everything):
+    groups = Groups(bus, by, everything)
+    groups.spoil("web", trouble)
+    assert groups.first_run_of_a_new_port() == "gave up"
+    assert groups.watch.get("web").data == Rule(80)
+    groups.mend("web", 80)
+    # The port that read the same answer before the trouble does not run again.
+    assert groups.seen == [("late", [80])]
+
+
+@pytest.mark.parametrize("trouble", ["misfit", "failure"])
+@pytest.mark.parametrize("id", ["new", "far"])
+def test_a_use_of_labels_never_leaves_out_one_that_fails_to_join(bus, id, trouble):
+    groups = Groups(bus, "label")
+    groups.spoil(id, trouble)
+    assert groups.first_run_of_a_new_port() == "gave up"
+    groups.mend(id, 22)
+    assert dict(groups.seen) == {"early": [22, 80], "late": [22, 80]}
+
+
+@pytest.mark.parametrize("by", ["id", "label"])
+@pytest.mark.parametrize("id", ["new", "far"])
+def test_a_failed_refresh_holds_up_no_use_of_something_else(bus, id, by):
+    groups = Groups(bus, by)
+    groups.spoil(id, "failure", site="s2")
+    assert groups.first_run_of_a_new_port() == [80]
+
+
+def test_a_run_knows_its_attempt_and_a_use_that_gave_up_is_none(bus):
+    def apply(change):
+        try:
+            groups.use("web")
+        except Retry:
+            gave_up.set()
+            raise
+        attempts.append(current_run().attempt)
+        if current_run().attempt == 1:
+            raise Retry(0)
+        if current_run().attempt == 2:
+            raise OSError("the firewall is busy")
+
+    attempts = []
+    gave_up = threading.Event()
+    groups = bus.watch("groups")
+    rows = FakeSource(bus, "jobs")
+    rows.put("j", 1)
+    watch = bus.watch("jobs", on_change=apply, everything=True)
+    assert gave_up.wait(30)
+    FakeSource(bus, "groups")
+    assert watch.wait_handled()
+    rows.put("j", 2)
+    wait_until(lambda: attempts == [1, 2, 3, 1, 2, 3])
+    with pytest.raises(Error, match="only inside on_change"):
+        current_run()
+
+
+@pytest.mark.parametrize("how", ["deleted", "moved", "unsubscribed", "back again"])
+def test_a_run_can_learn_that_its_resource_has_left(bus, how):
+    def apply(change):
+        runs.put(current_run())
+        changes.append(change)
+        release.wait(30)
+
+    runs = queue.Queue()
+    changes = []
+    release = threading.Event()
+    rows = FakeSource(bus, "jobs")
+    first = rows.put("j", 1, runner="r1")
+    watch = bus.watch("jobs", on_change=apply)
+    watch.subscribe(runner="r1")
+    run = runs.get(timeout=30)
+    rows.put("j", 2, runner="r1")
+    wait_until(lambda: watch.get("j").data == 2)
+    assert not run.cancelled
+    if how == "unsubscribed":
+        watch.unsubscribe(runner="r1")
+    elif how == "moved":
+        rows.put("j", 1, runner="r2")
+    else:
+        rows.delete("j")
+    wait_until(lambda: run.cancelled)
+    expected = [] if how == "unsubscribed" else [Change("j", first, None)]
+    if how == "back again":
+        again = rows.put("j", 1, runner="r1")
+        wait_until(watch.snapshot)
+        expected = [Change("j", again, again)]
+    release.set()
+    wait_for_rest(bus)
+    assert changes[1:] == expected
+
+
+def test_a_run_learns_of_a_close_and_one_that_outlasts_it_is_named_and_causes_a_resync(
+    short_waits, memory_connect, amqp_registry, caplog
+):
+    runs = queue.Queue()
+    release = threading.Event()
+    bus = memory_connect()
+    FakeSource(bus, "jobs").put("slow", None)
+    other = memory_connect(registry=amqp_registry).watch("jobs", everything=True)
+    assert other.wait_synced()
+
+    def apply(change):
+        runs.put(current_run())
+        release.wait(30)
+
+    bus.watch("jobs", on_change=apply, everything=True)
+    run = runs.get(timeout=30)
+    assert not run.draining
+    bus.close(timeout=1)
+    assert run.draining
+    release.set()
+    wait_until(lambda: "jobs: closed while on_change was still running for 'slow'" in caplog.text)
+    wait_until(lambda: metric(amqp_registry, "resyncs_total", reason="publisher_lost"))

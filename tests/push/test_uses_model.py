@@ -160,7 +160,7 @@ class Layer:
             return
         run.usage = run.usage or self.rules.use(run.work, used, self.chance.choice(KEYS), now)
         key = run.usage.key
-        if not (used.is_answered(run.usage) or used.cache.is_held_up(key)):
+        if not (used.is_answered(run.usage) or used.cache.gaps.is_held_up(key)):
             return
         if self.rules.read(run.work, run.usage):
             run.seen.setdefault(key, matching(self.used.cached(), key))

@@ -18,6 +18,7 @@ from pyamqprpc._push.labels import (
 from pyamqprpc._push.resource import Answer, Value, same
 
 from .contradictions import Contradictions, Update
+from .gaps import Gaps
 from .schedule import FetchSchedule, Query
 from .store import Entry, FollowedSelector, OnValue, Store
 
@@ -65,6 +66,7 @@ class Cache:
     def __init__(self, timings: Timings, on_value: OnValue) -> None:
         self.store = Store(on_value)
         self.schedule = FetchSchedule(timings)
+        self.gaps = Gaps(self.store, self.schedule)
         self.contradictions = Contradictions(2 * timings.second_fetch_after)
         # The ids that an audit has found wrong, with no event to explain it.
         self.repaired: set[str] = set()
@@ -74,10 +76,6 @@ class Cache:
         self._dropped: list[Target] = []
         # The lookups that have no answer yet, by id.
         self._lookups: dict[str, list[Lookup]] = {}
-        # For each selector that is still filling, the ids of its first listing that may be unknown.
-        self._filling: dict[Selector, dict[str, None]] = {}
-        # The labels of each followed misfit of which the store has no earlier value.
-        self._never_fitted: dict[str, Labels] = {}
 
     def stale_since(self) -> float:
         """From when the cache counts as out of sync, which may be in the future, or never."""
@@ -140,43 +138,13 @@ class Cache:
         self.repaired.clear()
         if not subscribers:
             del store.selections[selector]
-            self._filling.pop(selector, None)
+            self.gaps.forget_selector(selector)
             self.schedule.remove(selector)
             self._dropped += [selector, ANY_LABEL]
         # A misfit that has never had a value is in no index.
-        misfits = [id for id, labels in self._never_fitted.items() if not store.selects(labels)]
+        never_fitted = self.gaps.never_fitted
+        misfits = [id for id, labels in never_fitted.items() if not store.selects(labels)]
         return [*store.ids_of(selector if store.selections else EVERYTHING), *misfits]
-
-    def has_answer(self, key: Subscription) -> bool:
-        """Whether the store holds the first answer for something that is followed."""
-        store = self.store
-        if isinstance(key, str):
-            entry = store.entries.get(key)
-            return entry.known if entry else store.selections[EVERYTHING].known
-        selector = store.selector_of(key) or EVERYTHING
-        is_filled = store.selections[selector].known and selector not in self._filling
-        return is_filled and not self.lacks_a_misfit(key)
-
-    def is_held_up(self, key: Subscription) -> bool:
-        """Whether that first answer has met a failed fetch or a misfit."""
-        schedule = self.schedule
-        if isinstance(key, str):
-            return schedule.has_failed(key if key in self.store.entries else EVERYTHING)
-        selector = self.store.selector_of(key) or EVERYTHING
-        if schedule.has_failed(selector) or self.lacks_a_misfit(key):
-            return True
-        listed = self._filling.get(selector, {})
-        return any(id in listed and self._is_unanswered(id) for id in schedule.failed_ids())
-
-    def lacks_a_misfit(self, key: Subscription) -> bool:
-        """Whether a resource has these labels, and is missing because its data has never fitted."""
-        if isinstance(key, str):
-            return False
-        return any(map(key.labels.issubset, self._never_fitted.values()))
-
-    def _is_unanswered(self, id: str) -> bool:
-        entry = self.store.entries.get(id)
-        return entry is not None and not entry.known and id not in self._never_fitted
 
     # Bindings
 
@@ -299,10 +267,10 @@ class Cache:
         if value is None and (entry or EVERYTHING in self.store.selections):
             self.contradictions.may_be_deleted(id, now)
         if entry and (entry.value or entry.subscribers):
-            self._fetch_for_event(id, entry, value, now)
+            self._fetch_for_event(id, entry, value, labels, now)
         elif self.store.selections and (labels is None or self.store.selects(labels)):
             entry = self.store.entries.setdefault(id, Entry())
-            self._fetch_for_event(id, entry, value, now)
+            self._fetch_for_event(id, entry, value, labels, now)
             # An event that names no labels is probably not ours, so its id is fetched first.
             if labels is not None:
                 self._bind(id, entry)
@@ -310,7 +278,11 @@ class Cache:
             schedule.query.may_have_left.add(id)
         return True
 
-    def _fetch_for_event(self, id: str, entry: Entry, value: Value | None, now: float) -> None:
+    def _fetch_for_event(
+        self, id: str, entry: Entry, value: Value | None, labels: Labels | None, now: float
+    ) -> None:
+        if labels:
+            self.gaps.claimed[id] = labels
         if value:
             is_bound = entry.bound and self.schedule.is_bound(id)
             hears_delete = is_bound or EVERYTHING in self.store.selections
@@ -345,7 +317,7 @@ class Cache:
             entry = self.store.entries[id]
             if not (entry.subscribers or entry.value or schedule.is_pending(id)):
                 self._forget(id)
-        self._note_filled()
+        self.gaps.note_filled()
 
     def _settle(self, query: Query, id: str, answer: Answer, now: float) -> bool:
         """Take the answer for one id, and return whether the cache is now in sync for that id."""
@@ -356,10 +328,15 @@ class Cache:
             self._refuse_lookups(query, id, answer.misfits[id])
             if self.store.covers(entry, value):
                 if not entry.value:
-                    self._never_fitted[id] = value.labels
+                    self.gaps.never_fitted[id] = value.labels
+                if id not in query.doubted:
+                    self.gaps.claimed[id] = value.labels
                 schedule.misfit(id, now)
                 return False
-        self._never_fitted.pop(id, None)
+        self.gaps.never_fitted.pop(id, None)
+        # What an event has claimed since the fetch began stands until the next fetch.
+        if id not in query.doubted:
+            self.gaps.claimed.pop(id, None)
         is_merged = self._merge(query, id, entry, value, now)
         if is_merged and id in self._lookups:
             self._answer_lookups(query, id, entry.value or value, now)
@@ -419,7 +396,11 @@ class Cache:
         # A resource that has a binding of its own is kept fresh by that, once we know its labels.
         is_known = selector in store.selections and store.selections[selector].known
         skips_held = is_known and selector != EVERYTHING
-        if not skips_held:
+        possible_labels: Labels = ()
+        if skips_held:
+            # A listing shows only one label, so a new id may have any that is followed with it.
+            possible_labels = tuple(frozenset().union(*store.selections[selector].subscribers))
+        else:
             ids = list(dict.fromkeys([*ids, *store.ids_of(selector)]))
 
         def add_id(id: str) -> None:
@@ -428,6 +409,8 @@ class Cache:
             entry = store.entries.setdefault(id, Entry())
             if not (entry.subscribers or entry.value):
                 entry.known = False
+            if skips_held:
+                self.gaps.claimed[id] = possible_labels
             self._bind(id, entry)
             schedule.add_listed(id, selector)
 
@@ -437,18 +420,9 @@ class Cache:
             return
         if not is_known:
             store.selections[selector].known = True
-            self._filling[selector] = dict.fromkeys(ids)
-            self._note_filled()
+            self.gaps.first_listed(selector, ids)
         if not query.predates_loss:
             schedule.verified(query, [selector])
-
-    def _note_filled(self) -> None:
-        """A selector has filled once every id of its first listing has had an answer."""
-        for selector, ids in list(self._filling.items()):
-            while ids and not self._is_unanswered(next(reversed(ids))):
-                ids.popitem()
-            if not ids:
-                del self._filling[selector]
 
     # Entries that a selector brings
 
@@ -483,7 +457,7 @@ class Cache:
             self._dropped.append(id)
         self.schedule.remove(id)
         self.contradictions.forget(id)
-        self._never_fitted.pop(id, None)
+        self.gaps.forget_id(id)
 
 
 def _in_steps(visit: Callable[[str], None], ids: list[str]) -> Iterator[None]:

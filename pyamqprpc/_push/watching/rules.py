@@ -13,6 +13,9 @@ from pyamqprpc._push.resource import Value, same_content
 from .cache import Cache
 from .work import Work, WorkQueue
 
+# A watch, and an id whose handler reads a usage.
+Reading = tuple["WatchRules", str]
+
 
 @dataclass(slots=True, eq=False)
 class WatchUsage:
@@ -25,9 +28,10 @@ class WatchUsage:
     holders: int = 0
     # Whether the source has given its first answer.
     is_answered: bool = False
-    # The watches and ids that have read the present answer, or that wait for the first. A change
-    # sends them to their queues and empties this, so further changes cost nothing until they run.
-    readers: dict[tuple["WatchRules", str], None] = field(default_factory=dict)
+    # The watches and ids that have read the present answer or have given up waiting for one, each
+    # with whether it gave up. A change sends them to their queues and takes them out of this, so
+    # further changes cost nothing until they run.
+    readers: dict[Reading, bool] = field(default_factory=dict)
 
 
 class WatchRules:
@@ -73,7 +77,7 @@ class WatchRules:
         self._usages: dict[Subscription, WatchUsage] = {}
         # Those of the usages that are sets of labels, each under one of its labels.
         self._usages_by_label: dict[str, dict[frozenset[str], WatchUsage]] = {}
-        # The usages for whose first answer some run has given up waiting.
+        # The usages for whose answer some run has given up waiting.
         self._given_up: dict[WatchUsage, None] = {}
         if everything:
             self.cache.follow_everything(now)
@@ -160,7 +164,7 @@ class WatchRules:
         self._allow_lookups_of_used()
         # No answer will come for these, so their users run again and learn why.
         for usage in self._given_up:
-            _run_readers_again(usage, now)
+            _run_again(usage, _waiting_for(usage), now)
 
     # Runs of our handler
 
@@ -194,16 +198,16 @@ class WatchRules:
         return usage
 
     def read(self, work: Work, usage: WatchUsage) -> bool:
-        """The run takes the present answer, or gives up if this says that there is none yet.
+        """The run takes the present answer, or gives up if this says that there is none for now.
 
         Either way, the next answer causes another run.
         """
+        gives_up = not usage.watch.is_answered(usage)
+        if gives_up:
+            usage.watch._given_up[usage] = None
         if work.id not in self.queue.dropped:
-            usage.readers[self, work.id] = None
-        if usage.watch.is_answered(usage):
-            return True
-        usage.watch._given_up[usage] = None
-        return False
+            usage.readers[self, work.id] = gives_up
+        return not gives_up
 
     def succeeded(self, work: Work, now: float) -> None:
         self.queue.succeeded(work)
@@ -220,7 +224,7 @@ class WatchRules:
         if is_dropped or self.is_closed:
             self._release(work.id, now, keep=set())
         for usage in self._held.get(work.id, ()):
-            usage.readers[self, work.id] = None
+            usage.readers.setdefault((self, work.id), False)
 
     def _end_uses_of(self, id: str, now: float) -> None:
         """A run under way may be waiting for an answer, so it keeps its uses until it ends."""
@@ -252,16 +256,16 @@ class WatchRules:
     # Being used by other watches
 
     def is_answered(self, usage: WatchUsage) -> bool:
-        """Whether a use can be given a whole answer. One that lacks a misfit is not whole."""
+        """Whether a use can be given a whole answer, which is not known to be outdated."""
         if not usage.is_answered:
-            usage.is_answered = self.cache.has_answer(usage.key)
-        return usage.is_answered and not self.cache.lacks_a_misfit(usage.key)
+            usage.is_answered = self.cache.gaps.has_answer(usage.key)
+        return usage.is_answered and not self.cache.gaps.is_outdated(usage.key)
 
     def on_answer(self, now: float) -> None:
         """The cache has taken an answer, for which some runs may have given up waiting."""
         for usage in list(filter(self.is_answered, self._given_up)):
             del self._given_up[usage]
-            _run_readers_again(usage, now)
+            _run_again(usage, _waiting_for(usage), now)
         self._allow_lookups_of_used()
 
     def _add_usage(self, key: Subscription, now: float) -> WatchUsage:
@@ -297,7 +301,7 @@ class WatchRules:
             if usages and not same_content(old, new):
                 for usage in usages:
                     if usage.is_answered:
-                        _run_readers_again(usage, now)
+                        _run_again(usage, list(usage.readers), now)
 
     def _usages_of(self, id: str, *states: Value | None) -> Iterable[WatchUsage]:
         """The usages whose answer includes one of these states of an id."""
@@ -310,9 +314,13 @@ class WatchRules:
                         yield usage
 
 
-def _run_readers_again(usage: WatchUsage, now: float) -> None:
-    for watch, id in usage.readers:
+def _waiting_for(usage: WatchUsage) -> list[Reading]:
+    return [reading for reading, gave_up in usage.readers.items() if gave_up]
+
+
+def _run_again(usage: WatchUsage, readings: list[Reading], now: float) -> None:
+    for watch, id in readings:
+        del usage.readers[watch, id]
         watch.queue.run_again(id, now)
-    for watch in {watch for watch, _ in usage.readers}:
+    for watch in {watch for watch, _ in readings}:
         watch.wake_workers()
-    usage.readers.clear()

@@ -63,6 +63,8 @@ class FetchSchedule:
         self.unverified: set[Target] = set()
         # The ids whose data did not fit the model, and when each joins `_rechecks`.
         self.misfits: Times = OrderedDict()
+        # The targets whose latest query failed or gave a misfit, also while they are tried again.
+        self.troubled: set[Target] = set()
         self._timings = timings
 
         # Since when each target awaits its first fetch, or that of a resync.
@@ -106,6 +108,10 @@ class FetchSchedule:
     def is_stale(self, target: Target) -> bool:
         """Whether a target awaits a fetch for a reason that would explain a wrong value."""
         return target in self._stale or target in self._doubted
+
+    def is_overdue(self, target: Target) -> bool:
+        """Whether a target is stale and its fetch has failed. A failed audit makes nothing so."""
+        return target in self.troubled and self.is_stale(target)
 
     def is_bound(self, target: Target) -> bool:
         return target not in self._unbound and target not in self._binding
@@ -181,6 +187,7 @@ class FetchSchedule:
     def misfit(self, id: str, now: float) -> None:
         """Fetch an id again later. Its fetch has not failed, so no other id waits with it."""
         self.misfits[id] = now + self._timings.max_fetch_backoff
+        self.troubled.add(id)
         self._stale.setdefault(id, now)
 
     def audit(self, target: Target) -> None:
@@ -211,6 +218,7 @@ class FetchSchedule:
         self._unbound.pop(target, None)
         self._binding.pop(target, None)
         self.unverified.discard(target)
+        self.troubled.discard(target)
         self.withdraw(target)
 
     # Binding
@@ -303,8 +311,9 @@ class FetchSchedule:
                     self._first[id] = None
                     self._first.move_to_end(id, last=False)
             del query.ids[count:]
-        if self.misfits:
-            for target in query.wanted.intersection(query.ids):
+        if self.troubled:
+            for target in query.wanted.intersection(query.targets):
+                self.troubled.discard(target)
                 self.misfits.pop(target, None)
         self._retries.answered(query.ids, was_retry=query.is_retry)
         return query
@@ -327,6 +336,7 @@ class FetchSchedule:
         targets = [each for each in query.targets if each in query.wanted and self.is_bound(each)]
         for target in targets:
             self._dequeue(target)
+        self.troubled.update(targets)
         self._retries.failed(targets, now, was_retry=query.is_retry, raised=raised)
         if not (query.is_retry and self._retries.is_quick):
             self._paused_until = now + MIN_BACKOFF

@@ -20,7 +20,7 @@ from .group import OpenWatch, WatchGroup
 from .reader import Reader
 from .rules import WatchRules, WatchUsage
 from .syncer import Syncer
-from .workers import HandlerRun, NoAnswerYet, Workers, current_run
+from .workers import HandlerRun, NoAnswerYet, Workers, run_under_way
 
 # How often a wait looks for the end of a broker's alarm, which nothing announces.
 POLL = 0.1
@@ -255,8 +255,9 @@ class Watch(Generic[Data]):
         answer changes, the handler runs again for the id that used it. The subscription lasts until
         a run for that id returns without having used it, or that id goes.
 
-        If the answer cannot be had for now, this raises a :class:`Retry`. Let it pass: the handler
-        then runs again when the answer comes.
+        If the answer cannot be had for now, this raises a :class:`Retry`. So it does if the cached
+        answer needs a refresh, and that has failed or does not fit the model. Let it pass: the
+        handler then runs again when the answer comes.
         """
         run = self._run_that_uses()
         if len(ids) + bool(labels) != 1:
@@ -268,7 +269,7 @@ class Watch(Generic[Data]):
             _require_open(run)
             usage = run.rules.use(run.work, self._rules, key, monotonic())
             if not self._rules.is_answered(usage):
-                self._await_first_answer(run, usage)
+                self._await_answer(run, usage)
             if not run.rules.read(run.work, usage):
                 what = key if isinstance(key, str) else labels
                 why = self._syncer.why_no_answer()
@@ -280,7 +281,7 @@ class Watch(Generic[Data]):
         return self._as_resources(values)
 
     def _run_that_uses(self) -> HandlerRun:
-        run = current_run()
+        run = run_under_way()
         if run is None:
             raise Error(
                 f"{self._route.type}: use works only inside on_change; elsewhere, subscribe and get"
@@ -295,14 +296,14 @@ class Watch(Generic[Data]):
             )
         return run
 
-    def _await_first_answer(self, run: HandlerRun, usage: WatchUsage) -> None:
+    def _await_answer(self, run: HandlerRun, usage: WatchUsage) -> None:
         """Wait while the answer is on its way. A worker must not be held by trouble."""
 
         def is_over() -> bool:
             _require_open(run)
             if self._rules.is_answered(usage) or self._syncer.down_since or self._io.blocked:
                 return True
-            return self._cache.is_held_up(usage.key)
+            return self._cache.gaps.is_held_up(usage.key)
 
         try:
             self._wait(is_over, monotonic() + self._timings.fetch_timeout)
@@ -345,12 +346,12 @@ class Watch(Generic[Data]):
     def wait_handled(self, timeout: float = 60) -> bool:
         """Wait until ``synced``, and until ``on_change`` has handled all that was due by then.
 
-        It returns whether both hold. The watches that the handler uses must be synced too. A
-        change, a removal too, is handled once ``on_change`` has returned from it without raising.
-        So inside ``on_change`` this returns false at once.
+        It returns whether both hold. The watches that the handler uses must be synced too, which a
+        closed one never is. A change, a removal too, is handled once ``on_change`` has returned
+        from it without raising. So inside ``on_change`` this returns false at once.
         """
         deadline = _deadline(timeout)
-        run = current_run()
+        run = run_under_way()
         with self._open():
             if run and run.rules is self._rules:
                 return False
@@ -396,7 +397,8 @@ class Watch(Generic[Data]):
     def close(self, timeout: float | None = 30) -> None:
         """Drop every subscription and use, and wait for the runs of ``on_change`` under way.
 
-        Called from one of those runs, it waits for none of them.
+        It reports nothing of its own resources to ``on_change``. Called from one of those runs, it
+        waits for none of them. Otherwise it logs the ids of those that outlast the timeout.
         """
         self._refuse_in_child()
         self._owner.close_parts([self._part], timeout)
@@ -414,8 +416,8 @@ class Watch(Generic[Data]):
         self._reader.remote.close()
 
     def _finish_close(self, closing: Closing) -> None:
-        if self._workers and closing.requester not in self._workers.threads:
-            closing.join_workers(self._workers.threads)
+        if self._workers:
+            self._workers.finish_close(closing)
         # Uses end only now. When a whole bus closes, the used watches have then closed too, so they
         # do not report what they held as unsubscribed.
         with self._progress:

@@ -34,6 +34,8 @@ class Work:
     # How many of its runs have raised, and how many of those raised anything but `Retry`.
     attempts: int = 0
     failures: int = 0
+    # How many of those runs only gave up waiting for something that they used.
+    waits: int = 0
     # The time of the next run, while the work rests after a run that raised.
     retry_at: float | None = None
     # Whether it has been handled, skipped or dropped.
@@ -221,6 +223,19 @@ class WorkQueue:
             return work
         return None
 
+    def has_left(self, work: Work, now: float) -> bool:
+        """Whether the cache lacks the resource of a run under way, which was given one.
+
+        A run that learns this may stop halfway. So another follows, even if the resource returns.
+        """
+        # A run loses its `new` when its id is unsubscribed, and nothing follows from it then.
+        if work.new is None:
+            return True
+        if self._cached(work.id):
+            return False
+        self.run_again(work.id, now)
+        return True
+
     def succeeded(self, work: Work) -> None:
         del self.running[work.id]
         self.dropped.discard(work.id)
@@ -243,6 +258,8 @@ class WorkQueue:
             return
         work.attempts += 1
         work.is_forced = True
+        if retry_after == math.inf:
+            work.waits += 1
         if retry_after is None:
             work.failures += 1
             retry_after = backoff(work.failures, MIN_BACKOFF, MAX_BACKOFF)

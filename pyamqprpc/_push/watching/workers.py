@@ -9,12 +9,13 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from pyamqprpc._amqp.closing import Closing
 from pyamqprpc._amqp.io_thread import IOThread
 from pyamqprpc._amqp.tasks import Timer
 from pyamqprpc._base import logs, threads
 from pyamqprpc._base.clock import monotonic
 from pyamqprpc._base.metrics import Metrics
-from pyamqprpc._errors import Closed, ConfigError, Retry
+from pyamqprpc._errors import Closed, ConfigError, Error, Retry
 from pyamqprpc._push.codec import Codec
 from pyamqprpc._push.resource import Change
 from pyamqprpc._push.yielding_lock import YieldingLock
@@ -41,26 +42,55 @@ class NoAnswerYet(Retry):
         return str(self.args[0])
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class HandlerRun:
-    """One call of ``on_change``."""
+    """One call of ``on_change``, which gets it from :func:`current_run`. Any thread may read it."""
 
+    # The lock of the bus's watches, which guards the rules and the work.
+    lock: YieldingLock
     rules: WatchRules
     work: Work
     change: Change
     began: float
+    #: 1 at first, and one more after each run for this id that raised, until one returns. A run
+    #: that ``use`` has ended does not count.
+    attempt: int
     # Whether a close explains a `Closed` that the run raises, so that this is not worth logging.
     expects_closed: bool = False
     # A copy of the run's context may outlive the run.
     is_over: bool = False
 
+    @property
+    def cancelled(self) -> bool:
+        """Whether the resource has left the watch during this run, or has been unsubscribed.
+
+        The handler may then just return. Unless the id is unsubscribed, another run follows.
+        """
+        with self.lock:
+            if self.is_over or self.change.new is None:
+                return False
+            return self.rules.queue.has_left(self.work, monotonic())
+
+    @property
+    def draining(self) -> bool:
+        """Whether the watch is closing, and is waiting for this run to return."""
+        return self.rules.is_closed
+
 
 _current_run: ContextVar[HandlerRun | None] = ContextVar("pyamqprpc.run", default=None)
 
 
-def current_run() -> HandlerRun | None:
+def run_under_way() -> HandlerRun | None:
     run = _current_run.get()
     return None if run is None or run.is_over else run
+
+
+def current_run() -> HandlerRun:
+    """The run of this ``on_change``. Raises :class:`Error` outside one."""
+    run = run_under_way()
+    if run is None:
+        raise Error("current_run works only inside on_change")
+    return run
 
 
 class ResourceName(NamedTuple):
@@ -75,7 +105,7 @@ class ResourceName(NamedTuple):
 
 def current_resource() -> ResourceName | None:
     """Inside ``on_change``, the resource that it runs for, as for a log filter. Else ``None``."""
-    run = current_run()
+    run = run_under_way()
     return ResourceName(run.rules.type, run.change.id) if run else None
 
 
@@ -151,6 +181,23 @@ class Workers:
         self._has_work.notify_all()
         self._io.soon(self._metrics.forget, self)
 
+    def finish_close(self, closing: Closing) -> None:
+        """Wait for the runs under way, unless it is one of them that closes."""
+        is_closed_by_a_run = closing.requester in self.threads
+        if not is_closed_by_a_run:
+            closing.join_workers(self.threads)
+        with self._lock:
+            ids = [run.work.id for run in self._runs]
+        # Like an RPC method, a run may now be between a commit and its publish.
+        if len(ids) > int(is_closed_by_a_run):
+            closing.clean = False
+        if ids and not is_closed_by_a_run:
+            _log.warning(
+                "%s: closed while on_change was still running for %s",
+                self._rules.type,
+                ", ".join(f"{id!r:.80}" for id in ids),
+            )
+
     def wake(self) -> None:
         """Work has been added or dropped. The caller holds the lock."""
         if self._idle:
@@ -202,7 +249,8 @@ class Workers:
     def _begin_run(self, work: Work, now: float) -> HandlerRun:
         old = self._codec.to_resource(work.id, work.old) if work.old else None
         new = self._codec.to_resource(work.id, work.new) if work.new else None
-        run = HandlerRun(self._rules, work, Change(work.id, old, new), now)
+        attempt = 1 + work.attempts - work.waits
+        run = HandlerRun(self._lock, self._rules, work, Change(work.id, old, new), now, attempt)
         self._runs[run] = None
         return run
 
