@@ -204,10 +204,10 @@ TABLES = {
 
 def targets(series):
     lag = series("relay", SINGLE, OURS, "p99_ms")
-    yield "Commit to on_change through a relay, p99 in ms", lag, "≤ 25", "10"
+    yield "Commit to on_change through a relay, p99 in ms", lag, "≤ 25", "≤ 10"
     for case in FOLLOWED:
         gain = ratios(*(series("relay", case, peer, "rate") for peer in (OURS, RELEASED)))
-        yield f"Rows/s through a relay, times {RELEASED}: {case}", gain, "≥ 1.5", "3"
+        yield f"Rows/s through a relay, times {RELEASED}: {case}", gain, "≥ 1.5", "≥ 3"
     for case in WRITERS:
         kept = ratios(*(series("writers", case, setup, "rate") for setup in (TRIGGERS, BARE)))
         yield f"Commits/s of {case} with triggers, times without", kept, "≥ 0.6", ""
