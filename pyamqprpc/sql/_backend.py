@@ -365,6 +365,18 @@ def query(connection: sa.Connection, statement: str) -> Any:
     return connection.exec_driver_sql(statement, execution_options={"no_parameters": True})
 
 
+def by_column(result: sa.Result[Any]) -> list[list[Any]]:
+    """The values of each column of a result.
+
+    For speed it fetches few rows at a time, since many at once set off the garbage collector.
+    """
+    columns: list[list[Any]] = [[] for _ in result.keys()]  # noqa: SIM118, since it is no dict.
+    for rows in result.partitions(100):
+        for column, values in zip(columns, zip(*rows, strict=True), strict=True):
+            column.extend(values)
+    return columns
+
+
 def run(connection: sa.Connection, *statements: str) -> None:
     for statement in statements:
         query(connection, statement).close()

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from pyamqprpc._errors import ConfigError
 
 from . import _taps
-from ._backend import VERSION, Backend, Position, parsed, query
+from ._backend import VERSION, Backend, Position, by_column, parsed, query
 from ._revisions import ALL, Counts, Fold
 
 MAX_KEYS = 5000  # So many keys of the longest kind fit in MariaDB's smallest usual packet, 16 MB.
@@ -94,12 +94,11 @@ class Ledger:
         text = f"""
             SELECT version, {", ".join(SourceRow._fields)}
             FROM {self._ours}version, {self._ours}sources WHERE type = :type"""
-        [found] = self._source_rows(connection, text)
-        return SourceRow(*found[1:])
+        return SourceRow(*(value for [value] in self._source_columns(connection, text)))
 
     def read_keys(self, connection: sa.Connection, keys: Iterable[str]) -> Reading:
         object = self._backend.as_json_rows(dict.fromkeys(keys))
-        reading, _ = self._read(connection, self._backend.json_rows, "NULL", object=object)
+        reading, _ = self._read(connection, self._backend.json_rows, [], object=object)
         return reading
 
     def read_notes(self, connection: sa.Connection, after: Position, limit: int) -> Reading:
@@ -108,47 +107,48 @@ class Ledger:
         noted = f"""(
             SELECT id AS {self._backend.quote("key")}, max(place) AS place, count(*) AS taken
             FROM ({self._backend.next_notes}) AS next_notes GROUP BY id)"""
-        columns = "asked.place, asked.taken"
-        reading, rows = self._read(connection, noted, columns, limit=limit, **after._asdict())
-        if not rows or sum(row[-1] for row in rows) < limit:
+        further = ["asked.place", "asked.taken"]
+        reading, columns = self._read(connection, noted, further, limit=limit, **after._asdict())
+        keys, places, taken = columns
+        if keys == [None] or sum(taken) < limit:
             return reading
-        return reading._replace(resume=Position(*max((row[-2], row[1]) for row in rows)))
+        return reading._replace(resume=Position(*max(zip(places, keys, strict=True))))
 
     def _read(
-        self, connection: sa.Connection, keys: str, columns: str, **values: object
-    ) -> tuple[Reading, list[Any]]:
-        """Read the ``key`` column of a table. Each key's row ends with these further columns.
+        self, connection: sa.Connection, table: str, further: list[str], **values: object
+    ) -> tuple[Reading, list[list[Any]]]:
+        """Read the ``key`` column of a table. It also gives that column and the further ones.
 
-        For speed it is a single query, which repeats the source's own figures in each row.
+        For speed it is a single query, which repeats the source's own figures in each row. If the
+        table is empty, there is one row whose key is null.
         """
         ours = self._ours
         text = f"""
-            SELECT version, asked.key,
+            SELECT version, folds, floor, shift, definition,
+                (SELECT count(*) FROM {ours}notes WHERE type = :type AND id = '{ALL}'),
                 (SELECT base FROM {ours}revisions WHERE type = :type AND id = asked.key),
                 (SELECT count(*) FROM {ours}notes WHERE type = :type AND id = asked.key),
-                (SELECT count(*) FROM {ours}notes WHERE type = :type AND id = '{ALL}'),
-                folds, floor, shift, definition, {columns}
-            FROM {ours}version CROSS JOIN {ours}sources LEFT JOIN {keys} AS asked ON true
+                {", ".join(["asked.key", *further])}
+            FROM {ours}version CROSS JOIN {ours}sources LEFT JOIN {table} AS asked ON true
             WHERE {ours}sources.type = :type"""
-        rows = self._source_rows(connection, text, **values)
-        resyncs, folds, floor, shift, definition = rows[0][4:9]
-        if rows[0][1] is None:  # There are no keys.
-            rows = []
-        bases = {}
-        notes = {ALL: resyncs}
-        for _, key, base, count, *_ in rows:
-            notes[key] = count
-            if base is not None:
-                bases[key] = base
-        return Reading(Counts(folds, floor, shift, bases, notes), definition), rows
+        columns = self._source_columns(connection, text, **values)
+        folds, floor, shift, definition, resyncs = (column[0] for column in columns[:5])
+        found_bases, counts, keys = columns[5:8]
+        bases = {key: base for key, base in zip(keys, found_bases, strict=True) if base is not None}
+        notes = dict(zip(keys, counts, strict=True))
+        notes.pop(None, None)
+        notes[ALL] = resyncs
+        return Reading(Counts(folds, floor, shift, bases, notes), definition), columns[7:]
 
-    def _source_rows(self, connection: sa.Connection, text: str, **values: object) -> list[Any]:
-        """The rows of a query that needs the source's row, and gives the version first."""
-        rows: list[Any] = self._execute(connection, text, **values).all()
-        if not rows:
+    def _source_columns(
+        self, connection: sa.Connection, text: str, **values: object
+    ) -> list[list[Any]]:
+        """Run a query that needs the source's row. Its first column, the version, is left out."""
+        versions, *columns = by_column(self._execute(connection, text, **values))
+        if not versions:
             raise ConfigError(f"{self._type}: it has been uninstalled from the database")
-        _refuse_newer(rows[0][0])
-        return rows
+        _refuse_newer(versions[0])
+        return columns
 
     def fold(self, connection: sa.Connection, fold: Fold) -> bool:
         """Returns false, having changed nothing, if another relay has folded since the snapshot."""

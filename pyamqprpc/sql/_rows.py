@@ -1,6 +1,7 @@
 """Queries of the user's own tables: how rows become resources, and which ones a row touches."""
 
 import contextlib
+import itertools
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -15,12 +16,14 @@ from pyamqprpc._push.labels import GivenLabels
 from pyamqprpc._push.resource import Resource
 from pyamqprpc._rpc.typed.convert import Converter
 
-from ._backend import Backend
+from ._backend import Backend, by_column
 from ._joins import Column, Node, name_of, table_of
 from ._keys import KeyColumns, Query, joined
 from ._source import Definition, NamedColumn
 from ._taps import taps_by_node
 from ._values import LabelColumn, check_type, encoded, encoded_plain, is_plain, sorted_once, spelled
+
+Values = dict[Column, list[Any]]
 
 
 class Selection(NamedTuple):
@@ -28,7 +31,35 @@ class Selection(NamedTuple):
 
     ids: list[str]
     #: What each resource has in a column, in the order of ``ids``: a list, through a to-many join.
-    values: dict[Column, Sequence[Any]]
+    values: Values
+
+
+class Found:
+    """Resources that have been read and encoded. It can be iterated once.
+
+    For speed, it keeps them as text and makes each ``Resource`` only when that is needed. A batch
+    of objects that lived together would set off the garbage collector again and again.
+    """
+
+    def __init__(
+        self, revisions: Mapping[str, int], labels: Iterator[tuple[str, GivenLabels]]
+    ) -> None:
+        self._revisions = revisions
+        #: The labels of each row, also of one that ``load`` has left out.
+        self._labels = labels
+        #: The fields of each resource's ``EncodedData``, by its id.
+        self.texts: dict[str, str] = {}
+        self._unset: dict[str, str] = {}
+
+    def add(self, id: str, data: EncodedData) -> None:
+        self.texts[id] = data.text
+        self._unset[id] = data.unset
+
+    def __iter__(self) -> Iterator[Resource]:
+        for id, labels in self._labels:
+            if id in self.texts:
+                data = EncodedData(self.texts[id], self._unset[id])
+                yield Resource(id, self._revisions[id], data, labels)
 
 
 class Rows:
@@ -73,12 +104,11 @@ class Rows:
         #: What ``read`` selects.
         self._wanted = [*key, *definition.labels, *self._columns]
 
-    def read(self, connection: sa.Connection, revisions: Mapping[str, int]) -> list[Resource]:
+    def read(self, connection: sa.Connection, revisions: Mapping[str, int]) -> Found:
         """Those of the resources that exist, each with its ``EncodedData`` and given revision."""
-        found = self._select(connection, list(revisions), self._wanted)
-        typed_ids = self._typed_ids(found)
-        values = {column: spelled(each) for column, each in found.values.items()}
-        labels = dict(self._labels_of(Selection(found.ids, values)))
+        ids, stored = self._select(connection, list(revisions), self._wanted)
+        values = {column: spelled(each) for column, each in stored.items()}
+        typed_ids = self._typed_ids(ids, stored, values)
         data: Iterable[tuple[str, Any]]
         if self._definition.load:
             loaded = self._load(connection, typed_ids)
@@ -86,12 +116,12 @@ class Rows:
             is_json = is_plain([list(loaded.values())])
         else:
             columns = {named.name: values[named.column] for named in self._columns}
-            data = _records(found.ids, columns)
+            data = _records(ids, columns)
             is_json = is_plain(columns.values())
-        return [
-            Resource(id, revisions[id], self._encoded(id, each, is_json), labels[id])
-            for id, each in data
-        ]
+        found = Found(revisions, self._labels_of(Selection(ids, values)))
+        for id, each in data:
+            found.add(id, self._encoded(id, each, is_json))
+        return found
 
     def possible(self, connection: sa.Connection, ids: list[str]) -> list[str]:
         """Those of some watchers' ids that the columns' character sets can hold."""
@@ -192,16 +222,16 @@ class Rows:
         """The query's rows that belong to these ids. An id comes once for each of its rows."""
         keys = self.key.keys_of(ids)
         asked = dict(zip(map(self._backend.pack, keys), ids, strict=True))
-        rows: list[Any] = []
+        found_ids: list[str] = []
+        values: dict[Column, list[Any]] = {column: [] for column in columns}
         for statement, parameters in self.key.among(query, keys):
-            rows += connection.execute(statement, parameters).all()
-        # A collation that ignores case also finds rows that were not asked for.
-        rows = [row for row in rows if row[0] in asked]
-        if not rows:
-            return Selection([], dict.fromkeys(columns, ()))
-        packed_keys, *values = zip(*rows, strict=True)
-        found_ids = [asked[key] for key in packed_keys]
-        return Selection(found_ids, dict(zip(columns, values, strict=True)))
+            packed_keys, *found = by_column(connection.execute(statement, parameters))
+            # A collation that ignores case also finds rows that were not asked for.
+            is_asked = [key in asked for key in packed_keys]
+            found_ids += [asked[key] for key in itertools.compress(packed_keys, is_asked)]
+            for column, more in zip(columns, found, strict=True):
+                values[column] += itertools.compress(more, is_asked)
+        return Selection(found_ids, values)
 
     def _once(self, build: Callable[..., Query], nodes: list[Node], columns: list[Column]) -> Query:
         """Build each query only once, for speed."""
@@ -243,12 +273,13 @@ class Rows:
         }
         return _records(found.ids, columns)
 
-    def _typed_ids(self, found: Selection) -> dict[str, Any]:
+    def _typed_ids(self, ids: list[str], stored: Values, as_json: Values) -> dict[str, Any]:
         """Each id as the columns' types read it, which is how ``load`` gets it."""
-        columns = [found.values[column] for column in self._root.columns]
-        if len(columns) == 1 and list(map(str, columns[0])) == found.ids:  # This is for speed.
-            return dict(zip(found.ids, columns[0], strict=True))
-        rows = zip(found.ids, *columns, strict=True)
+        columns = [stored[column] for column in self._root.columns]
+        # This is for speed. A UUID has been spelled already, and `str` is slow at that.
+        if len(columns) == 1 and list(map(str, as_json[self._root.columns[0]])) == ids:
+            return dict(zip(ids, columns[0], strict=True))
+        rows = zip(ids, *columns, strict=True)
         return {id: self._typed_id(id, parts) for id, *parts in rows}
 
     def _typed_id(self, id: str, parts: list[Any]) -> Any:

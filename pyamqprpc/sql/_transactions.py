@@ -1,9 +1,10 @@
 """The transactions of one source: answers to watchers, and a relay's batches."""
 
 import contextlib
+import itertools
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -19,7 +20,7 @@ from ._backend import Fault, Position
 from ._database import Database
 from ._ledger import Ledger, Reading, SourceRow
 from ._revisions import ALL, Counts, Fold
-from ._rows import Rows
+from ._rows import Found, Rows
 from ._source import Definition
 from ._taps import MAX_NOTE_CHARS, split_mark, taps_of
 from ._trouble import describe, is_outage
@@ -40,7 +41,8 @@ class Superseded(Unavailable):
 class NotedBatch:
     """The state of some noted ids in one snapshot, and the fold that is due once it is sent."""
 
-    updated: list[Resource] = field(default_factory=list)
+    #: It can be iterated once.
+    updated: Iterable[Resource] = ()
     deleted: list[str] = field(default_factory=list)
     #: The ids whose rows could not be read, each with its labels if those could.
     unread: dict[str, GivenLabels | None] = field(default_factory=dict)
@@ -103,7 +105,8 @@ class Transactions:
         def read(connection: sa.Connection) -> list[Resource]:
             counts = self._ours(self.ledger.read_keys, connection, keys.values()).counts
             possible = self._rows.possible(connection, list(keys))
-            return self._rows.read(connection, {id: counts.revision(keys[id]) for id in possible})
+            revisions = {id: counts.revision(keys[id]) for id in possible}
+            return list(self._rows.read(connection, revisions))
 
         return self._answer(read)
 
@@ -206,9 +209,9 @@ class Transactions:
             else:
                 batch.unfit.append(key)
         revisions = {id: counts.revision(packed) for id, packed in packed_keys.items()}
-        if revisions:
-            self._read(connection, batch, revisions)
-        present = {resource.id for resource in batch.updated} | batch.unread.keys()
+        found = self._read(connection, batch, revisions) if revisions else []
+        batch.updated = itertools.chain(*found)
+        present = set(batch.unread).union(*(each.texts for each in found))
         batch.deleted = [id for id in packed_keys if id not in present]
         existing = present | self._rows.stored(connection, batch.deleted)
         return counts.fold(
@@ -228,14 +231,15 @@ class Transactions:
 
     def _read(
         self, connection: sa.Connection, batch: NotedBatch, revisions: dict[str, int]
-    ) -> None:
-        """Read the ids into the batch. What fails is halved until the bad rows stand alone."""
+    ) -> list[Found]:
+        """What fails is halved until the bad rows stand alone. Those become the batch's unread."""
+        found = []
         pending = [list(revisions)]
         failures = 0
         while pending and failures < MAX_FAILURES:
             ids = pending.pop()
             with self._attempt(connection, batch):
-                batch.updated += self._rows.read(connection, {id: revisions[id] for id in ids})
+                found.append(self._rows.read(connection, {id: revisions[id] for id in ids}))
                 continue
             failures += 1
             half = len(ids) // 2
@@ -247,6 +251,7 @@ class Transactions:
         if batch.unread:
             with self._attempt(connection, batch):
                 batch.unread = {**self._rows.labels(connection, list(batch.unread))}
+        return found
 
     @contextlib.contextmanager
     def _attempt(self, connection: sa.Connection, batch: NotedBatch) -> Iterator[None]:

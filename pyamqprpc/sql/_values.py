@@ -112,7 +112,7 @@ def encoded_plain(value: Any) -> EncodedData:
     return EncodedData(msgspec.json.encode(value).decode(), "")
 
 
-def spelled(values: Sequence[Any]) -> Sequence[Any]:
+def spelled(values: list[Any]) -> list[Any]:
     """Turn a column of UUIDs, dates, decimals or enums, or of lists of them, into JSON.
 
     This is for speed. Any other column stays as it is, and is left to ``encoded``.
