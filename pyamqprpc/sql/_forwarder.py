@@ -24,7 +24,7 @@ FLUSH_BYTES = 2**20
 FLUSH_STEP = 0.1  # After so many seconds, a wait for the broker notices that the relay is closing.
 START_PATIENCE = 5.0  # For so many seconds, `publish` waits for the broker to confirm a resync.
 # This is for speed: a fold costs more than a small batch, so the batches of so many seconds share
-# one. That also lets the broker confirm one batch of a backlog while the next is read.
+# one.
 FOLD_EVERY = 0.2
 MAX_UNFOLDED = 100  # A sweep leaves no more keys unfolded, since the next counts their notes again.
 
@@ -125,32 +125,52 @@ class Forwarder:
                 horizon=self._progress.horizon,
                 unfolded=self._unfolded,
             )
-            self._unfolded = batch.fold
-            if batch.fold:
-                if ALL in batch.fold.notes:
-                    outbox_of(self._publisher).announce_loss()
-                self._publish(batch)
-                has_added_notes |= bool(batch.fold.reached)
-                is_due = self._is_due(batch.fold, is_last=batch.resume is None)
-                if is_due and not self._fold(batch.fold):
-                    continue
+            if batch.fold and batch.fold.reached:
+                has_added_notes = True
+            if not self._forward(batch, is_first=position is None):
+                continue
             if batch.resume is None:
                 return has_added_notes
             position = batch.resume
         raise Closed("the relay is closing")
 
+    def _forward(self, batch: NotedBatch, is_first: bool) -> bool:
+        """Publish a batch, and fold what is due. Returns false if another relay folded first."""
+        earlier = self._unfolded
+        fold = batch.fold
+        self._unfolded = None
+        if fold is None:
+            return True
+        if earlier and not is_first and earlier.number == fold.number and earlier.keeps_revisions:
+            # This order is for speed. In a backlog, the broker works on the earlier batch while we
+            # read this one, and on this one while we fold the earlier.
+            self._flush()
+            self._publish(batch)
+            if not self._fold(earlier):
+                return False
+            fold = fold.rest_after(earlier)
+        else:
+            self._publish(batch)
+        if not fold.notes:
+            return True
+        if self._is_due(fold, is_last=batch.resume is None):
+            self._flush()
+            return self._fold(fold)
+        self._unfolded = fold
+        return True
+
     def _is_due(self, fold: Fold, is_last: bool) -> bool:
         # Only the fold adds the notes that a joined row leads to, and ends a call for a resync.
         if fold.reached or ALL in fold.notes:
             return True
+        if fold.keeps_revisions and not is_last:  # It is made after the next batch.
+            return False
         if len(fold.notes) > (MAX_UNFOLDED if is_last else MAX_KEYS - BATCH):
             return True
         return monotonic() > self._folded_at + FOLD_EVERY
 
     def _fold(self, fold: Fold) -> bool:
-        """Returns false if another relay was first."""
-        self._flush()
-        self._unfolded = None
+        """The broker must have confirmed its events. Returns false if another relay was first."""
         is_folded = self._transactions.fold(fold)
         self._folded_at = monotonic()
         return is_folded
@@ -163,6 +183,8 @@ class Forwarder:
         self._progress.swept_at = self._sent_at
 
     def _publish(self, batch: NotedBatch) -> None:
+        if batch.fold and ALL in batch.fold.notes:
+            outbox_of(self._publisher).announce_loss()
         for resource in batch.updated:
             try:
                 self._publisher.update(resource)

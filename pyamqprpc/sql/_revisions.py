@@ -17,7 +17,7 @@ watchers will be told of it. The shift begins at the time of the install, in mic
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 ALL = ""  # the key of a note that says that any resource may have changed; no id is empty
 
@@ -38,6 +38,9 @@ class Fold:
     gone: list[str]
     #: The keys of the resources that notes of joined rows have led to. Each gets a note.
     reached: Sequence[str]
+    #: Whether it surely leaves the floor and the shift alone, and adds no notes. An empty ``gone``
+    #: does not show that, since a resource may have gone and come back.
+    keeps_revisions: bool
 
     def followed_by(self, later: "Fold") -> "Fold":
         """One fold in place of two with the same number. For a key in both, the later counts."""
@@ -53,7 +56,22 @@ class Fold:
             bases=bases,
             gone=gone + later.gone,
             reached=[*self.reached, *later.reached],
+            keeps_revisions=self.keeps_revisions and later.keeps_revisions,
         )
+
+    def rest_after(self, earlier: "Fold") -> "Fold":
+        """What is left of ``earlier.followed_by(...)`` once ``earlier`` has been made alone.
+
+        That one must change no revision, or the bases here could be lower than a fetch has shown.
+        """
+        assert earlier.keeps_revisions
+        notes = {
+            key: left
+            for key, count in self.notes.items()
+            if (left := count - earlier.notes.get(key, 0))
+        }
+        bases = {key: self.bases[key] for key in notes if key in self.bases}
+        return replace(self, number=self.number + 1, notes=notes, bases=bases)
 
 
 @dataclass(frozen=True)
@@ -93,6 +111,7 @@ class Counts:
             bases={key: self._next_base(key) for key in existing},
             gone=list(gone),
             reached=reached,
+            keeps_revisions=not (gone or reached or self.notes[ALL]),
         )
 
     def _next_base(self, key: str) -> int:

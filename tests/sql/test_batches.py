@@ -133,6 +133,23 @@ def test_batches_that_share_a_fold_send_each_change_once(db):
     assert store.fetch(list("0123")) == before
 
 
+@on_each_driver
+def test_an_earlier_batch_may_be_folded_once_the_next_has_been_read(db):
+    store = db.install().store(groups)
+    db.commit(add_groups(3))
+    first = store.read_batch()
+    db.commit("UPDATE groups SET name = 'new' WHERE id = 1", "DELETE FROM groups WHERE id = 2")
+    rest = store.read_batch(unfolded=first.fold).fold.rest_after(first.fold)
+    before = store.fetch(list("012"))
+
+    assert store.fold(first.fold)
+    assert (db.count("notes"), store.fetch(list("012"))) == (2, before)
+    again = store.read_batch(unfolded=rest)
+    assert (again.updated, again.deleted) == ([], [])
+    assert store.fold(again.fold)
+    assert (db.count("notes"), db.count("revisions"), store.fetch(list("012"))) == (0, 2, before)
+
+
 def test_a_fold_that_was_put_off_is_dropped_once_another_relay_has_folded(db):
     one = db.install().store(groups)
     other = db.store(groups)

@@ -133,6 +133,31 @@ def test_what_a_relay_could_not_send_is_sent_by_the_next(db, fleet, amqp_link, a
     assert fleet.resyncs() == 0
 
 
+@on_sqlite
+@pytest.mark.parametrize("confirmed", [0, 3])
+def test_a_backlog_is_folded_only_as_far_as_the_broker_has_confirmed_it(
+    db, fleet, amqp_link, amqp_connect, monkeypatch, confirmed
+):
+    def load(connection, ids):
+        if confirmed in ids and not silenced.is_set():
+            labels = {"kind": "event", "outcome": "confirmed"}
+            wait_until(lambda: metric(fleet.registry, "publishes_total", **labels) == confirmed)
+            amqp_link.silence()
+            silenced.set()
+        return load_groups(connection, ids)
+
+    silenced = threading.Event()
+    monkeypatch.setattr(_transactions, "BATCH", 3)
+    relay = fleet.relay(groups_loaded_by(load))
+    watch = fleet.watch("groups")
+    db.commit(sa.insert(Group).values([{"id": id} for id in range(9)]))
+    wait_until(lambda: silenced.is_set() and db.count("notes") == 9 - confirmed)
+    relay.close(timeout=0.3)
+    assert db.count("notes") == 9 - confirmed
+    fleet.relay(groups_loaded_by(load), bus=amqp_connect())
+    wait_until(lambda: len(watch.snapshot()) == 9 and db.count("notes") == 0)
+
+
 @on("psycopg", "psycopg2")
 def test_a_crash_of_the_database_shows_as_lag_and_loses_nothing(
     db, fleet, postgres, monkeypatch, caplog

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from pyamqprpc.sql._revisions import ALL, Counts
@@ -13,6 +13,7 @@ relays = st.sampled_from([1, 2])
 steps = st.one_of(
     st.tuples(st.sampled_from(["write", "delete"]), keys),
     st.tuples(st.just("read"), relays, st.sets(keys, min_size=1)),
+    st.tuples(st.just("read_and_fold_the_earlier"), relays, st.sets(keys, min_size=1)),
     st.tuples(st.just("fold"), relays),
     st.tuples(st.just("rewrite")),
 )
@@ -71,6 +72,15 @@ class Model:
         else:
             self.in_hand[relay] = fold, found
 
+    def read_and_fold_the_earlier(self, relay, keys):
+        earlier, sent = self.in_hand.get(relay, (None, {}))
+        self.read(relay, keys)
+        both, found = self.in_hand[relay]
+        if earlier and earlier.number == both.number and earlier.keeps_revisions:
+            self.in_hand[relay] = earlier, sent
+            self.fold(relay)
+            self.in_hand[relay] = both.rest_after(earlier), found
+
     def fold(self, relay):
         fold, found = self.in_hand.pop(relay, (None, None))
         if fold and fold.number == self.folds + 1:
@@ -84,7 +94,19 @@ class Model:
                 self.sent = self.fetch()
 
 
+# The delete has raised the floor of the relay's fold, though the id is no longer gone.
+GONE_AND_BACK = [
+    ("delete", "a"),
+    ("read", 1, "a"),
+    ("write", "a"),
+    ("write", "c"),
+    ("read", 1, "a"),
+    ("read_and_fold_the_earlier", 1, "ac"),
+]
+
+
 @settings(max_examples=200)
+@example(GONE_AND_BACK)
 @given(st.lists(steps, min_size=15, max_size=40))
 def test_revisions_rise_with_each_state_and_rest_at_what_was_sent(steps):
     model = Model()
@@ -95,6 +117,7 @@ def test_revisions_rise_with_each_state_and_rest_at_what_was_sent(steps):
             if key in seen:
                 assert revision >= seen[key][0] + (state != seen[key][1])
             seen[key] = revision, state
+            assert model.notes[key] >= 0
             assert model.notes[key] or model.notes[ALL] or model.sent[key] == (revision, state)
     assert model.sent == model.fetch()
     assert not +model.notes
