@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from fastapi import FastAPI, HTTPException, Request
-from fastapi.responses import StreamingResponse
+from fastapi.responses import JSONResponse, StreamingResponse
 
 import pyamqprpc
 
@@ -24,6 +24,11 @@ async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Any]]:
 app = FastAPI(lifespan=lifespan)
 
 
+@app.exception_handler(pyamqprpc.Unavailable)
+async def unavailable(request: Request, error: Exception) -> JSONResponse:
+    return JSONResponse({"detail": "try again later"}, status_code=503)
+
+
 @app.get("/ports/{port_id}")
 async def get_port(port_id: str, request: Request) -> Any:
     return await request.state.ports.aio.call("get", port_id=port_id)
@@ -32,6 +37,7 @@ async def get_port(port_id: str, request: Request) -> Any:
 @app.get("/ports")
 async def list_ports(request: Request) -> StreamingResponse:
     ports = request.state.ports.aio.stream("list_ports")
+    await ports.ready()  # Once the response has begun, an error can no longer set its status.
     lines = (json.dumps(port) + "\n" async for port in ports)
     return StreamingResponse(lines, media_type="application/x-ndjson")
 

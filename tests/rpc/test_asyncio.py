@@ -634,3 +634,29 @@ def test_our_modules_import_asyncio_only_when_it_is_used(spawn_alone):
         print("found", [origin for origin in origins if "asyncio" in origin])
     """)
     child.expect("found []")
+
+
+def test_waiting_until_a_stream_is_ready_takes_no_item_and_raises_its_error(any_connect):
+    class Rows:
+        @rpc
+        def rows(self, values):
+            yield from values
+
+    bus = any_connect()
+    bus.serve("rows", Rows())
+    client = bus.client("rows").aio
+
+    async def read(method, values):
+        stream = client.stream(method, values=values)
+        await stream.ready()
+        await stream.ready()
+        return [item async for item in stream]
+
+    for values in ([], [None], [1, 2, 3]):
+        assert asyncio.run(read("rows", values)) == values
+
+    async def wait_only():
+        await client.stream("missing").ready()
+
+    with pytest.raises(NoSuchMethod):
+        asyncio.run(wait_only())

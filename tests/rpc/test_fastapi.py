@@ -107,6 +107,12 @@ def test_the_routes_call_stream_and_read_the_cache_also_during_an_outage(
     assert waiting.result(WAIT).json() == {"id": "p2"}
 
 
+def test_a_call_or_a_stream_with_no_server_gives_503(start_web):
+    web = start_web("asyncio")
+    assert web.get("/ports/p1").status_code == 503
+    assert web.get("/ports").status_code == 503
+
+
 @pytest.mark.parametrize(("loop", "middleware"), [("asyncio", "no"), ("uvloop", "yes")])
 def test_a_browser_that_hangs_up_frees_the_servers_only_worker(ports, start_web, loop, middleware):
     web = start_web(loop, middleware)

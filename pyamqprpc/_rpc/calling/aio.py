@@ -1,5 +1,6 @@
 """The face of calling for asyncio. Only its way of waiting differs from that of ``client``."""
 
+import contextlib
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future
@@ -174,6 +175,14 @@ class AsyncStream(StreamReader, Generic[R]):
 
     async def __aexit__(self, *exc_info: object) -> None:
         self._stop()
+
+    async def ready(self) -> None:
+        """Wait for the next item or the end, and leave it to be read. Raises what a read would.
+
+        A web route awaits this before it responds, while an error can still set the status.
+        """
+        with contextlib.suppress(StopAsyncIteration):
+            self._put_back.append(await anext(self))
 
     async def aclose(self) -> None:
         """Stop reading. The server closes the generator at its next ``yield``."""

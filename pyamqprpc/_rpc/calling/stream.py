@@ -155,6 +155,8 @@ class StreamReader:
         self._inbox: Inbox = call.recipient
         self._timeout = timeout
         self._items = _read_inbox(caller, call)
+        # The item that has been waited for but not yet read, if there is one.
+        self._put_back: list[Any] = []
         # Once this is set, every read raises it, so that a second try does not look like the end.
         self._error: BaseException | None = None
 
@@ -165,6 +167,8 @@ class StreamReader:
         """The next item or a ``NoItem``, without waiting."""
         if self._error is not None:
             raise self._error
+        if self._put_back:
+            return self._put_back.pop()
         return next(self._items, ENDED)
 
     def _patience(self) -> float:
