@@ -107,6 +107,8 @@ class Bus:
         :param monitor_timeout: Give up after this many seconds with no sign from the server. That
             sends two in this time, but none while the call waits in the broker.
         :param idempotent: Allow a request to be sent, and run, again if it may have been lost.
+        :param fail_fast: Raise :class:`Unavailable` at once while the bus is known to be
+            disconnected. A request that was made before that was known still waits.
         :param reply_queue: ``"shared"``, or ``"per-call"`` for servers that predate it.
         """
         self._lifecycle.require("open", "draining")

@@ -21,7 +21,10 @@ def name(what: str, value: object, limit: int) -> str:
         problem = "has * or # as a word, which the broker would take for a wildcard"
     else:
         return value
-    raise ConfigError(f"{what} {value!r:.80} {problem}")
+    shown = repr(value)
+    if len(shown) > 80:
+        shown = f"{shown[:76]}...{shown[-1]}"
+    raise ConfigError(f"{what} {shown} {problem}")
 
 
 def seconds(what: str, value: object, *, zero: bool = False) -> float:

@@ -315,3 +315,9 @@ def test_only_a_request_that_oslos_parser_could_change_gets_an_envelope(
         enveloped,
         {"value": value},
     )
+
+
+def test_a_name_that_is_too_long_is_shown_as_cut(any_connect):
+    message = r"nnn\.\.\.' is longer than the limit of 250 bytes"
+    with pytest.raises(pyamqprpc.ConfigError, match=message):
+        any_connect().client("desk", server="n" * 300)

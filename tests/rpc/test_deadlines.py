@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from pyamqprpc import CallTimeout, SendTimeout, Unavailable
+from pyamqprpc import CallTimeout, Closed, SendTimeout, Unavailable
 from tests.kit import metric, wait_until
 
 from .kit import WAIT, Peer, discarded
@@ -40,6 +40,34 @@ def test_calls_wait_out_an_outage_unless_they_time_out_or_are_cancelled(
     client.cast("note", tag="last")
     desk.wait_for("patient", "last")
     assert metric(desk.registry, "discarded_messages_total") == 0
+
+
+def test_a_client_that_fails_fast_does_so_only_in_a_known_outage(desk, amqp_connect, amqp_link):
+    bus = amqp_connect(amqp_link.url, lazy=True)
+    client = bus.client("desk", fail_fast=True)
+    assert client.call("note", tag="first") == "desk"
+    with amqp_link.outage():
+        wait_until(lambda: not bus.connected)
+        for send in (client.call, client.cast, client.submit, client.stream, client.gather):
+            with pytest.raises(Unavailable, match="desk.note: not sent, as the") as caught:
+                send("note", tag="refused")
+            assert type(caught.value) is Unavailable
+
+        # A bus that has never connected knows of the outage once an attempt has failed.
+        newcomer = amqp_connect(amqp_link.url, lazy=True).client("desk", fail_fast=True)
+
+        def fails_at_once():
+            with pytest.raises(Unavailable) as caught:
+                newcomer.options(timeout=0.05).call("note", tag="refused")
+            return type(caught.value) is Unavailable
+
+        wait_until(fails_at_once)
+    wait_until(lambda: bus.connected)
+    assert client.call("note", tag="last") == "desk"
+    desk.wait_for("first", "last")
+    bus.close()
+    with pytest.raises(Closed):
+        client.call("note", tag="closed")
 
 
 def test_a_call_that_outwaits_its_timeout_in_the_broker_is_not_started(serve, client, admin):

@@ -98,6 +98,14 @@ class Caller:
     def new_id(self) -> str:
         return f"{self._bus_id}{next(self._numbers):012x}"
 
+    @property
+    def is_in_outage(self) -> bool:
+        """Whether the connection is lost or could not be made. The first attempt gets its time."""
+        io = self.io
+        # `started` is set only once the first connection is in place.
+        has_tried = io.started.is_set() or io.dialer.failed_dials > 0
+        return has_tried and io.connection is None and not self._closed
+
     def submit(self, call: Outgoing) -> None:
         """Hand a call to the I/O thread. This never waits: a call with no room waits there."""
         if call.recipient.blocks and threads.is_io():

@@ -37,6 +37,7 @@ class ClientOptions(TypedDict, total=False):
     exchange: str | None
     monitor_timeout: float | None
     idempotent: bool
+    fail_fast: bool
     reply_queue: Literal["shared", "per-call"]
 
 
@@ -52,6 +53,7 @@ _DEFAULTS: dict[str, Any] = {
     "exchange": None,
     "monitor_timeout": None,
     "idempotent": False,
+    "fail_fast": False,
     "reply_queue": "shared",
 }
 
@@ -110,9 +112,9 @@ class Client:
         """Run a method and return its result, or raise by the deadline at the latest.
 
         It runs at most once, unless the method or this client is ``idempotent``. While the bus is
-        disconnected the call waits. The class of an error tells whether the method ran:
-        :class:`NotExecuted`, :class:`OutcomeUnknown` or :class:`RemoteError`. A method that yields
-        gives a list.
+        disconnected the call waits, unless the client has ``fail_fast``. The class of an error
+        tells whether the method ran: :class:`NotExecuted`, :class:`OutcomeUnknown` or
+        :class:`RemoteError`. A method that yields gives a list.
         """
         caller = self._caller()
         call = self._requester.call(caller, Waiter(caller.new_id()), method, args, kwargs)
@@ -136,7 +138,7 @@ class Client:
         """Like ``call``, but return a future, which ends by the deadline even if nobody waits.
 
         It blocks only while the bus has as many pending calls as it allows. A value that cannot
-        be sent, or a closed bus, raises here and not through the future.
+        be sent, a closed bus and ``fail_fast`` raise here and not through the future.
 
         Done-callbacks run on a pool of up to 16 threads, or else in the thread that cancels the
         future or adds a callback to a finished one.
@@ -249,7 +251,7 @@ def _checked(given: Mapping[str, Any]) -> dict[str, Any]:
     options = {**_DEFAULTS, **given}
     checks.seconds("timeout", options["timeout"])
     checks.choice("reply_queue", options["reply_queue"], ("shared", "per-call"))
-    for flag in ("fanout", "idempotent", "inherit"):
+    for flag in ("fail_fast", "fanout", "idempotent", "inherit"):
         checks.choice(flag, options[flag], (False, True))
     versions.check_scope(options["version"], options["namespace"])
     if options["monitor_timeout"] is not None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from pyamqprpc._base.clock import monotonic
 from pyamqprpc._config import checks
 from pyamqprpc._config.settings import Settings
-from pyamqprpc._errors import ConfigError, EncodeError, InvalidArguments
+from pyamqprpc._errors import ConfigError, EncodeError, InvalidArguments, Unavailable
 from pyamqprpc._rpc import contract, topology, versions, wire
 from pyamqprpc._rpc.flow import BATCH_BYTES
 from pyamqprpc._rpc.request import Request, running
@@ -145,8 +145,10 @@ class Requester:
                 invocation.enter(layers, request)
                 context = request.context
             tail = self._encode(method, kwargs, fields, context, where)
+            if self.options["fail_fast"] and caller.is_in_outage:
+                raise Unavailable(f"{where}: not sent, as {caller.io.why_unsent()}")
         except BaseException as error:
-            if isinstance(error, (EncodeError, InvalidArguments)):
+            if isinstance(error, (EncodeError, InvalidArguments, Unavailable)):
                 caller.io.soon(caller.count, target.topic, method, is_cast, "not_sent", 0.0)
             invocation.leave(error)
             raise
