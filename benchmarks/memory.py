@@ -22,8 +22,7 @@ IN_MEMORY = "memory://"
 #: What follows `python` in each case, by the case and the peer.
 PROGRAMS = {
     ("nothing", "Python"): ["-c", "pass"],
-    ("import", OURS): ["-c", "import pyamqprpc"],
-    ("import, ready to connect", OURS): ["-c", "from pyamqprpc import connect"],
+    ("import, ready to connect", OURS): ["-c", "import pyamqprpc"],
     ("import, ready to connect", "bare pika"): ["-c", "import pika"],
     ("import, ready to connect", "grpc"): ["-c", "import grpc"],
     ("import, ready to connect", "aio-pika"): ["-c", "import aio_pika"],

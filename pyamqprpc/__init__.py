@@ -27,7 +27,7 @@ from ._errors import (
 from ._push.publishing.publisher import Publisher
 from ._push.resource import Change, Resource
 from ._push.watching.watch import Watch
-from ._push.watching.workers import ResourceName, current_resource
+from ._push.watching.workers import HandlerRun, ResourceName, current_resource, current_run
 from ._rpc.api import Api
 from ._rpc.calling.aio import AsyncClient, AsyncStream
 from ._rpc.calling.client import Client
@@ -50,6 +50,7 @@ __all__ = [
     "ConnectionLost",
     "EncodeError",
     "Error",
+    "HandlerRun",
     "InvalidArguments",
     "NoSuchMethod",
     "NotExecuted",
@@ -73,5 +74,6 @@ __all__ = [
     "connect",
     "current_request",
     "current_resource",
+    "current_run",
     "rpc",
 ]

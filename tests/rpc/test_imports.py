@@ -39,7 +39,9 @@ def test_no_feature_imports_anything_at_its_first_use(spawn_alone):
     assert child.readlines() == ["[]"]
 
 
-@pytest.mark.parametrize("use", ["type('Empty', (pyamqprpc.Api,), {})"])
+@pytest.mark.parametrize(
+    "use", ["type('Empty', (pyamqprpc.Api,), {})", "bus.watch('ports', model=dict[str, int])"]
+)
 def test_a_child_works_though_another_thread_was_loading_pydantic(spawn_alone, use):
     child = spawn_alone(f"""
         import os, signal, sys, threading, warnings, pyamqprpc
