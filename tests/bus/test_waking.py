@@ -17,10 +17,16 @@ def test_ctrl_c_just_before_the_ring_leaves_the_bus_usable(memory_connect, monke
         del io._wakeup.ring
         raise KeyboardInterrupt
 
-    wait_until(lambda: io._asleep and not io._commands)
+    def wake_is_interrupted():
+        """A thread that is awake is not rung."""
+        try:
+            io.wake()
+        except KeyboardInterrupt:
+            return True
+        return False
+
     io._wakeup.ring = interrupted
-    with pytest.raises(KeyboardInterrupt):
-        io.wake()
+    wait_until(wake_is_interrupted)
     ran = threading.Event()
     io.soon(ran.set)
     try:
@@ -30,7 +36,7 @@ def test_ctrl_c_just_before_the_ring_leaves_the_bus_usable(memory_connect, monke
 
 
 @pytest.mark.parametrize("end", ["set-up", "outage", "close", "crash"])
-def test_a_wait_for_a_set_up_ends_long_before_its_timeout(amqp_connect, amqp_link, caplog, end):
+def test_a_wait_for_a_set_up_ends_long_before_its_timeout(amqp_connect, amqp_link, end):
     bus = amqp_connect(amqp_link.url, connect_timeout=60)
     io = bus._lifecycle.io()
     done = threading.Event()
