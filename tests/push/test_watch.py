@@ -436,3 +436,30 @@ def test_closed_watches_of_many_types_leave_no_channel_or_binding(routed, admin)
     wait_until(lambda: not [q for q in admin.queues() if q["name"].startswith("events_")])
     wait_until(lambda: not [e for e in admin.exchanges() if e["name"].startswith("events_")])
     routed.expect_push(routed.watch())
+
+
+INTERRUPTED_READER = """
+import signal, threading, pyamqprpc
+from pyamqprpc.testing import FakeSource
+
+bus = pyamqprpc.connect("memory://")
+FakeSource(bus, "ports").put("p", None)
+watch = bus.watch("ports", everything=True)
+assert watch.wait_synced()
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+for _ in range(200):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.0005)
+        while True:
+            watch.get("p")
+    except KeyboardInterrupt:
+        pass
+other = threading.Thread(target=watch.get, args=["p"], daemon=True)
+other.start()
+other.join(10)
+print("blocked" if other.is_alive() else "free", flush=True)
+"""
+
+
+def test_ctrl_c_during_a_read_leaves_the_watch_usable(spawn):
+    assert spawn(INTERRUPTED_READER).readlines() == ["free"]

@@ -59,7 +59,7 @@ def wait_for_rest(group: WatchGroup, timeout: float, skip: float) -> None:
     def count_runs() -> int:
         return sum(rules.queue.runs for rules in group.watches)
 
-    with group.progress:
+    with group.lock:
         runs_at_start = count_runs()
         for rules in group.watches:
             rules.advance(monotonic(), skip)

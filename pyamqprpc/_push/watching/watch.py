@@ -3,6 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, Generic, overload
 
 from pyamqprpc._amqp.closing import Closing
@@ -53,6 +54,7 @@ class Watch(Generic[Data]):
         self._owner = owner
         self._group = group
         self._lock = YieldingLock(group.lock)
+        self._main_thread = threading.main_thread().ident
         self._progress = group.progress
         self._route = route
         self._reader = reader
@@ -430,11 +432,15 @@ class Watch(Generic[Data]):
         if self._io.inherited:
             raise Closed(f"the watch of {self._route.type!r} stayed with the parent process")
 
-    def _open(self) -> YieldingLock:
+    def _open(self) -> AbstractContextManager[object]:
         """The lock, if the watch may be used."""
         self._refuse_in_child()
         if self._rules.is_closed:
             raise Closed(f"the watch of {self._route.type!r} is closed{self._io.crash_note}")
+        # Ctrl-C can stop the main thread inside a lock's Python methods, and leave the lock taken.
+        # The plain lock has none.
+        if threading.get_ident() == self._main_thread:
+            return self._group.lock
         return self._lock
 
 
