@@ -103,6 +103,9 @@ def fitting(texts: Iterable[str], room: int) -> int:
     """How many of these JSON texts fit into a message, even if an envelope escapes them."""
     count = 0
     for text in texts:
+        # For speed, a text that is too long as it stands is not escaped.
+        if len(text) > room:
+            break
         # The escaped text loses its two quotes, and gains a comma.
         room -= len(encode_basestring_ascii(text)) - 1
         if room < 0:

@@ -32,3 +32,10 @@ def test_the_depth_is_exact(style):
         text = json.dumps(nested(chance, levels), **style)
         assert depth.exceeds(text, levels - 1), text
         assert not depth.exceeds(text, levels), text
+
+
+@pytest.mark.parametrize("filler", ["x", "[", "{"])
+def test_the_depth_is_exact_around_a_long_string(filler):
+    text = json.dumps([{"a": [{"b": filler * 200_000}]}])
+    assert depth.exceeds(text, 3)
+    assert not depth.exceeds(text, 4)
