@@ -256,7 +256,13 @@ class Syncer:
         longest = self._timings.resync_jitter
         jitter = random.uniform(0, longest)
         if reason == "publisher_lost":
-            return self._pacer.start_at(now, longest, jitter)
+            start_at = self._pacer.start_at(now, longest, jitter)
+            _log.info(
+                "%s: a publisher says that events may be missing, so a resync starts within %.1f s",
+                self.route.type,
+                start_at - now,
+            )
+            return start_at
         return now + jitter
 
     def _end_pass(self, now: float) -> None:
