@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -102,20 +102,15 @@ class Transactions:
             if key := self._rows.key.key_of(id):
                 keys[id] = self._backend.pack(key)
 
-        def read(connection: sa.Connection) -> list[Resource]:
-            counts = self._ours(self.ledger.read_keys, connection, keys.values()).counts
+        def read(connection: sa.Connection, counts: Counts) -> list[Resource]:
             possible = self._rows.possible(connection, list(keys))
             revisions = {id: counts.revision(keys[id]) for id in possible}
             return list(self._rows.read(connection, revisions))
 
-        return self._answer(read)
+        return self._answer(keys.values(), read)
 
     def list_ids(self, /, **label: str) -> list[str]:
-        def read(connection: sa.Connection) -> list[str]:
-            self._ours(self.ledger.read_keys, connection, [])
-            return self._rows.list_ids(connection, label)
-
-        return self._answer(read)
+        return self._answer([], lambda connection, _: self._rows.list_ids(connection, label))
 
     def read_batch(
         self,
@@ -136,9 +131,7 @@ class Transactions:
             if unfolded and counts.is_before(unfolded):
                 batch.fold = unfolded
                 counts = counts.since(unfolded)
-            if counts.notes[ALL]:  # A trigger whose column has gone leaves such notes too.
-                self._backend.plan_as_usual(connection)
-                self.check(connection)
+            self._check_if_in_doubt(connection, counts)
             if any(counts.notes.values()):
                 fold = self._fill(connection, batch, counts)
                 batch.fold = batch.fold.followed_by(fold) if batch.fold else fold
@@ -170,6 +163,15 @@ class Transactions:
             raise Superseded(f"{self.type}: relays with another definition of it have taken over")
         return reading
 
+    def _check_if_in_doubt(self, connection: sa.Connection, counts: Counts) -> None:
+        """A note for ``ALL`` may mean that the tables cannot be trusted.
+
+        A trigger whose column has gone leaves one, and so does a relay that finds triggers missing.
+        """
+        if counts.notes[ALL]:
+            self._backend.plan_as_usual(connection)
+            self.check(connection)
+
     def _compare_folds(self, found: int, expected: int) -> None:
         if found < expected:
             self.went_back = True
@@ -181,18 +183,27 @@ class Transactions:
             self._backend.begin_snapshot(connection, self.taps)
             yield connection
 
-    def _answer(self, read: Callable[[sa.Connection], T]) -> T:
-        """A snapshot gives up on a lock almost at once, so wait here, holding none."""
+    def _answer(self, keys: Collection[str], read: Callable[[sa.Connection, Counts], T]) -> T:
+        """Run ``read`` in a snapshot, with the counts of these keys.
+
+        A snapshot gives up on a lock almost at once, so it waits here, holding none.
+        """
         deadline = monotonic() + LOCK_PATIENCE
         while True:
+            counts = None
             try:
                 with self._snapshot("answering") as connection:
-                    return read(connection)
+                    counts = self._ours(self.ledger.read_keys, connection, keys).counts
+                    self._check_if_in_doubt(connection, counts)
+                    return read(connection, counts)
             except sa.exc.DBAPIError as error:
                 if is_outage(error):
                     reason = f"{self.type}: the database is out of reach: {describe(error)}"
                     raise Unavailable(reason) from None
                 if not self._backend.is_busy(error) or monotonic() > deadline:
+                    if counts is None:  # The statement was our own, so its text helps nobody.
+                        reason = f"{self.type}: cannot read the tables: {describe(error)}"
+                        raise Unavailable(reason) from None
                     raise
             time.sleep(LOCK_PAUSE)
 

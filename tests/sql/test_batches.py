@@ -265,6 +265,17 @@ def test_a_connection_lost_in_load_blames_no_row(db):
         db.store(groups_loaded_by(load)).fetch(["1"])
 
 
+def test_a_watcher_hears_in_one_line_that_our_tables_have_gone(db):
+    store = db.install().store(groups)
+    db.commit(f"DROP TABLE {db.ours}revisions")
+    for answer in (lambda: store.fetch(["1"]), store.list_ids):
+        with pytest.raises(
+            Unavailable, match="groups: cannot read the tables: .*revisions"
+        ) as told:
+            answer()
+        assert "\n" not in str(told.value)
+
+
 @on_postgresql
 def test_load_cannot_write_and_runs_with_the_usual_planner(db):
     def load(connection, ids):

@@ -192,6 +192,7 @@ def test_a_bad_row_puts_only_its_own_watchers_out_of_sync_until_it_loads(db, fle
     wait_until(lambda: other.synced and data_of(other) == {str(B): "fine"})
     wait_until(lambda: db.count("notes") == 0)
     assert f"ports: cannot load ['{A}']" in caplog.text
+    assert not any(record.exc_info for record in caplog.records)
     bad.clear()
     wait_until(lambda: data_of(unlucky) == {str(A): "fine"})
 
