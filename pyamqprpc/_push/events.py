@@ -220,7 +220,7 @@ class Route:
         """
         return [key for key in map(self.key, targets) if _fits(key)]
 
-    def event_keys(self, id: str, labels: Labels) -> list[bytes]:
+    def event_keys(self, id: str, labels: Labels) -> tuple[bytes, ...]:
         """The routing keys of an event. Raises ``EncodeError`` if none can hold the id."""
         keys = [self._checked_key(id)]
         # A direct exchange has no wildcard, so the whole type needs a key of its own.
@@ -228,7 +228,7 @@ class Route:
             keys.append(WHOLE_TYPE_KEY.encode())
         for label in labels:
             keys.append(self._label_key(label).encode())
-        return keys
+        return tuple(keys)
 
     def checked_id(self, value: object) -> str:
         """The id as text. Raises ``EncodeError`` if no routing key can hold it."""

@@ -66,7 +66,7 @@ class EventBuffer:
         # The flushes that are waiting, by the flag that ends each.
         self._flushes: dict[threading.Event, _Flush] = {}
 
-    def add(self, keys: list[bytes], body: bytes) -> None:
+    def add(self, keys: tuple[bytes, ...], body: bytes) -> None:
         """Send an event to each of these routing keys."""
         if self._bytes > self._timings.max_buffer_bytes:
             self._overflow()
@@ -75,9 +75,8 @@ class EventBuffer:
         if len(body) > LARGE_BODY and not self._joins_keys():
             step = 1
         for start in range(0, len(keys), step):
-            message = _EventMessage(
-                keys[start : start + step], body, self._last_number, start == 0, self._on_settled
-            )
+            some_keys = keys[start : start + step]
+            message = _EventMessage(some_keys, body, self._last_number, start == 0, self)
             self._messages[message] = None
             self._bytes += message.size
             self._publisher.put(message)
@@ -173,7 +172,7 @@ class EventBuffer:
         for message in unsent:
             self._give_up(message, "not_sent")
 
-    def _on_settled(self, message: "_EventMessage", outcome: PublishOutcome, reason: str) -> None:
+    def on_settled(self, message: "_EventMessage", outcome: PublishOutcome, reason: str) -> None:
         if outcome is PublishOutcome.CONFIRMED:
             self._remove(message, self._confirmed)
             self._will.renew_soon()
@@ -241,17 +240,20 @@ class _Flush(NamedTuple):
 
 
 class _EventMessage(Message):
-    """An event on its way to some of its routing keys."""
+    """An event on its way to some of its routing keys.
 
-    __slots__ = ("_on_settled", "is_first", "more_keys", "number", "size")
+    For speed it holds no list and no bound method, which the garbage collector would have to visit.
+    """
+
+    __slots__ = ("_buffer", "is_first", "more_keys", "number", "size")
 
     def __init__(
         self,
-        keys: list[bytes],
+        keys: tuple[bytes, ...],
         body: bytes,
         number: int,
         is_first: bool,
-        on_settled: Callable[["_EventMessage", PublishOutcome, str], None],
+        buffer: EventBuffer,
     ) -> None:
         super().__init__(keys[0], body, resend=True)
         self.more_keys = keys[1:]
@@ -260,10 +262,10 @@ class _EventMessage(Message):
         self.is_first = is_first
         # The messages of an event share one body, so its size is counted once.
         self.size = MESSAGE_BYTES + len(body) if is_first else MESSAGE_BYTES
-        self._on_settled = on_settled
+        self._buffer = buffer
 
     def settled(self, outcome: PublishOutcome, reason: str) -> None:
-        self._on_settled(self, outcome, reason)
+        self._buffer.on_settled(self, outcome, reason)
 
 
 class _ResyncNotices:

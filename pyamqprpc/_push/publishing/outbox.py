@@ -72,7 +72,7 @@ class Outbox:
         if self._serve_fetches and not self._is_closed:
             self._serve_fetches(self._parts.append)
 
-    def put(self, keys: list[bytes], body: bytes) -> None:
+    def put(self, keys: tuple[bytes, ...], body: bytes) -> None:
         """Send an event to these routing keys."""
         forks.check()
         with self._lock:
