@@ -18,8 +18,8 @@ from pyamqprpc import (
     Error,
     NotSubscribed,
     Retry,
+    current_run,
 )
-from pyamqprpc._push.watching.workers import current_run
 from pyamqprpc.testing import FakeSource, wait_for_rest
 from tests.kit import metric, wait_until
 
