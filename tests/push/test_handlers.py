@@ -680,7 +680,7 @@ class Groups:
         if trouble == "failure":
             self.source.before_fetch = fail
         self.publisher.update(self.source.put(id, {"port": "odd"}, site=site))
-        wait_until(lambda: self.watch._syncer.last_failure)
+        wait_until(lambda: self.watch._cache.schedule.is_overdue(id))
 
     def mend(self, id, port):
         resource = self.source.put(id, {"port": port}, site="s1")
@@ -714,6 +714,18 @@ def test_a_use_of_labels_never_leaves_out_one_that_fails_to_join(bus, id, troubl
     groups.spoil(id, trouble)
     assert groups.first_run_of_a_new_port() == "gave up"
     groups.mend(id, 22)
+    assert dict(groups.seen) == {"early": [22, 80], "late": [22, 80]}
+
+
+def test_a_use_of_labels_never_leaves_out_one_that_only_a_listing_has_found(bus):
+    groups = Groups(bus, "label")
+    groups.source.put("new", {"port": 22}, site="s1")
+    groups.source.before_fetch = lambda ids: "new" in ids and 1 / 0
+    groups.watch.resync()
+    # Wait until the bad id has been singled out, so that no other id explains the result.
+    wait_until(lambda: groups.watch._cache.schedule.troubled == {"new"})
+    assert groups.first_run_of_a_new_port() == "gave up"
+    groups.mend("new", 22)
     assert dict(groups.seen) == {"early": [22, 80], "late": [22, 80]}
 
 

@@ -69,7 +69,8 @@ class Gaps:
         if schedule.is_overdue(self._selector_of(key)) or self._lacks_a_misfit(key):
             return True
         held = self._store.values([Selector(label) for label in key.labels])
-        joining = (id for id, labels in self.claimed.items() if key.labels.issubset(labels))
+        claimants = self.claimed.keys() & schedule.troubled
+        joining = (id for id in claimants if key.labels.issubset(self.claimed[id]))
         return any(map(schedule.is_overdue, held)) or any(map(schedule.is_overdue, joining))
 
     def is_held_up(self, key: Subscription) -> bool:
