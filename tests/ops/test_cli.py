@@ -305,7 +305,10 @@ def test_ctrl_c_ends_a_watch_whose_reader_has_stalled(groups, start):
     watcher = start("watch groups a", subprocess.PIPE)
     os.read(watcher.stdout.fileno(), 1)
     watcher.send_signal(signal.SIGINT)
-    assert ending(watcher) == (0, "")
+    status, error = ending(watcher)
+    assert status == 0
+    [line] = error.splitlines()
+    assert line.endswith("groups: closed while on_change was still running for 'a'")
 
 
 def test_ctrl_c_ends_a_waiting_call(tools, spawn):
