@@ -64,7 +64,7 @@ class Invocation:
     outcome and leaves the middleware; see ``Outgoing.conclude``.
     """
 
-    __slots__ = ("_context", "_entered", "_raises", "_typed", "_where")
+    __slots__ = ("_context", "_entered", "_raises", "_typed", "_where", "runs_user_code")
 
     def __init__(self, where: str, typed: "TypedSignature | None", raises: ErrorClasses) -> None:
         self._where = where
@@ -72,15 +72,14 @@ class Invocation:
         self._raises = raises
         # The contextvars in which the middleware was entered, if there is any middleware.
         self._context: Context | None = None
-
-    @property
-    def runs_user_code(self) -> bool:
-        return bool(self._typed or self._raises or self._context is not None)
+        # Whether there is any such code.
+        self.runs_user_code = typed is not None or raises != ()
 
     def enter(self, layers: Sequence[Middleware], request: Request) -> None:
         context = copy_context()
         self._entered = context.run(middleware.enter, layers, request)
         self._context = context
+        self.runs_user_code = True
 
     def leave(self, error: BaseException | None) -> None:
         """Leave the middleware. A second call does nothing."""
@@ -141,6 +140,8 @@ class Outgoing(Call):
     finishes_on_pool = False
     #: Whether the result is left as text for the thread that reads the outcome, for speed.
     takes_raw_result = False
+    #: Whether a result needs only to be decoded, with no conversion and no middleware.
+    is_plain = False
     #: The routing key of the control queues that the call goes to, in place of its target's queue.
     via = ""
 
@@ -227,6 +228,9 @@ class Outgoing(Call):
 
     def conclude(self) -> Any:
         """Return or raise what the caller is to see, once the middleware has seen it too."""
+        # For speed, the commonest call takes a short cut.
+        if self.is_plain and self.error is None:
+            return decode_result(self.result, self.where)
         try:
             result = self.outcome()
         except BaseException as error:

@@ -124,7 +124,9 @@ class Replies:
             self.supervisor.stop()
 
     def _read(self, body: bytes) -> dict[str, Any] | None:
-        self._cuts.arrived(len(body))
+        # For speed, a reply that is too small to prove anything of the link is not reported.
+        if len(body) >= slow_link.MIN_BYTES // 2:
+            self._cuts.arrived(len(body))
         try:
             return wire.read_reply(body)
         except ValueError as error:

@@ -61,6 +61,7 @@ class Requester:
     ) -> Outgoing:
         call = self._compose(Outgoing, caller, recipient, method, args, kwargs, self._call_fields)
         call.takes_raw_result = recipient.waits or call.finishes_on_pool
+        call.is_plain = not call.invocation.runs_user_code
         if call.method == wire.PING and self.options["server"] is not None:
             # A ping to a named server goes past the requests that wait in that server's queue.
             call.via = self.target.control_key
