@@ -1,5 +1,6 @@
 """Queries of our own tables. ``_revisions`` has the rules behind them."""
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -78,6 +79,12 @@ def count_notes(connection: sa.Connection, backend: Backend, type: str) -> NoteC
     return NoteCount(notes, max(0, float(age or 0)))
 
 
+@functools.lru_cache
+def _parsed_select(text: str, width: int) -> sa.Executable:
+    """This is for speed: SQLAlchemy reuses what it knows of a result only if it has the columns."""
+    return sa.text(text).columns(*(sa.column(f"column_{number}") for number in range(width)))
+
+
 class Ledger:
     """One source's notes and revisions, with keys packed as our tables hold them.
 
@@ -91,10 +98,8 @@ class Ledger:
         self._ours = backend.prefix
 
     def row(self, connection: sa.Connection) -> SourceRow:
-        text = f"""
-            SELECT version, {", ".join(SourceRow._fields)}
-            FROM {self._ours}version, {self._ours}sources WHERE type = :type"""
-        return SourceRow(*(value for [value] in self._source_columns(connection, text)))
+        columns = self._with_source(connection, SourceRow._fields)
+        return SourceRow(*(value for [value] in columns))
 
     def read_keys(self, connection: sa.Connection, keys: Iterable[str]) -> Reading:
         object = self._backend.as_json_rows(dict.fromkeys(keys))
@@ -123,15 +128,19 @@ class Ledger:
         table is empty, there is one row whose key is null.
         """
         ours = self._ours
-        text = f"""
-            SELECT version, folds, floor, shift, definition,
-                (SELECT count(*) FROM {ours}notes WHERE type = :type AND id = '{ALL}'),
-                (SELECT base FROM {ours}revisions WHERE type = :type AND id = asked.key),
-                (SELECT count(*) FROM {ours}notes WHERE type = :type AND id = asked.key),
-                {", ".join(["asked.key", *further])}
-            FROM {ours}version CROSS JOIN {ours}sources LEFT JOIN {table} AS asked ON true
-            WHERE {ours}sources.type = :type"""
-        columns = self._source_columns(connection, text, **values)
+        selected = [
+            "folds",
+            "floor",
+            "shift",
+            "definition",
+            f"(SELECT count(*) FROM {ours}notes WHERE type = :type AND id = '{ALL}')",
+            f"(SELECT base FROM {ours}revisions WHERE type = :type AND id = asked.key)",
+            f"(SELECT count(*) FROM {ours}notes WHERE type = :type AND id = asked.key)",
+            "asked.key",
+            *further,
+        ]
+        join = f"LEFT JOIN {table} AS asked ON true"
+        columns = self._with_source(connection, selected, join, **values)
         folds, floor, shift, definition, resyncs = (column[0] for column in columns[:5])
         found_bases, counts, keys = columns[5:8]
         bases = {key: base for key, base in zip(keys, found_bases, strict=True) if base is not None}
@@ -140,11 +149,17 @@ class Ledger:
         notes[ALL] = resyncs
         return Reading(Counts(folds, floor, shift, bases, notes), definition), columns[7:]
 
-    def _source_columns(
-        self, connection: sa.Connection, text: str, **values: object
+    def _with_source(
+        self, connection: sa.Connection, selected: Sequence[str], join: str = "", **values: object
     ) -> list[list[Any]]:
-        """Run a query that needs the source's row. Its first column, the version, is left out."""
-        versions, *columns = by_column(self._execute(connection, text, **values))
+        """Select from the source's row and a join. It raises if our tables are no longer fit."""
+        text = f"""
+            SELECT version, {", ".join(selected)}
+            FROM {self._ours}version CROSS JOIN {self._ours}sources {join}
+            WHERE {self._ours}sources.type = :type"""
+        statement = _parsed_select(text, 1 + len(selected))
+        result = connection.execute(statement, {"type": self._type, **values})
+        versions, *columns = by_column(result)
         if not versions:
             raise ConfigError(f"{self._type}: it has been uninstalled from the database")
         _refuse_newer(versions[0])

@@ -22,7 +22,7 @@ COUNT_AFTER = 0.1  # A backlog is counted for its gauge once it has lasted so ma
 COUNT_EVERY = 10  # intervals
 REST = 20  # After a query, the poller rests so many times as long, so that none becomes a burden.
 MAX_REST = 1.0  # seconds
-SPACING = 0.18  # of an interval, from one sweep to the next while a source has notes
+SPACING = 0.19  # of an interval, from one sweep to the next while a source has notes
 
 # Horizons are dropped this often, since notes that a restore brings back may lie below them.
 FORGET_EVERY = 60.0

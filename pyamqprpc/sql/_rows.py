@@ -47,8 +47,9 @@ class Found:
         self._revisions = revisions
         #: The labels of each row, also of one that ``load`` has left out.
         self._labels = labels
-        #: The fields of each resource's ``EncodedData``, by its id.
+        #: The JSON of each resource's data, by its id.
         self.texts: dict[str, str] = {}
+        #: The other field of each one's ``EncodedData``.
         self._unset: dict[str, str] = {}
 
     def add(self, id: str, data: EncodedData) -> None:
