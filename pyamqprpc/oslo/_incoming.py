@@ -1,5 +1,6 @@
 """One request, as oslo's dispatcher sees it."""
 
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,8 @@ from ._conventions import CONTEXT_PREFIX, encode
 
 # These keys of a request are for the drivers, and oslo's dispatcher does not see them.
 _WIRE_KEYS = ("_msg_id", "_reply_q", "_timeout", "_unique_id")
+# oslo's server catches the exceptions of a method in its function of this name.
+_SERVER_FUNCTION = "_process_incoming"
 
 
 class IncomingRequest(base.RpcIncomingMessage):
@@ -102,8 +105,12 @@ def _outcome(failure: Any) -> str:
     """Return the label for the metrics, given the ``exc_info`` that oslo passes to ``reply``."""
     if not failure:
         return "ok"
-    error_class, _, _ = failure
+    error_class, _, error_traceback = failure
     if error_class in (dispatcher.NoSuchMethod, dispatcher.UnsupportedVersion):
         return "unknown_method"
-    # oslo does not tell a driver which exceptions were expected, so those count as errors too.
-    return "error"
+    # A traceback begins where its exception was caught. ``expected_exceptions`` catches an
+    # expected one, and oslo's server catches all the others.
+    first_entries = traceback.extract_tb(error_traceback, limit=1)
+    if first_entries and first_entries[0].name == _SERVER_FUNCTION:
+        return "error"
+    return "expected"

@@ -334,7 +334,7 @@ def test_the_metrics_count_both_sides_by_outcome(cloud):
     assert metric(REGISTRY, "publishes_total", kind="cast", outcome="confirmed") == casts + 1
     sent = [("who", "ok"), ("miss", "remote_error"), ("who", "unroutable"), ("hold", "timeout")]
     assert counts("client", *sent) == [1, 1, 1, 1]
-    ran = [("who", "ok"), ("miss", "error"), ("echo", "error"), ("_unknown", "unknown_method")]
+    ran = [("who", "ok"), ("miss", "expected"), ("echo", "error"), ("_unknown", "unknown_method")]
     assert counts("server", *ran) == [1, 1, 1, 1]
 
     endpoint.gate.set()
