@@ -15,7 +15,7 @@ import pika
 from pika.adapters.utils.connection_workflow import AMQPConnectorException
 from pika.exceptions import AMQPError, AuthenticationError, ConnectionOpenAborted
 
-from pyamqprpc._base import threads
+from pyamqprpc._base import forks, threads
 from pyamqprpc._base.clock import monotonic
 from pyamqprpc._config.broker_url import Address
 from pyamqprpc._config.settings import Settings
@@ -65,7 +65,8 @@ def dial(
     """Connect, calling ``keep_going`` often meanwhile, and giving up when it returns false."""
     if addresses[0].in_memory:
         # This is imported here so that other programs never load it.
-        from .memory import MemoryTransport
+        with forks.importing():
+            from .memory import MemoryTransport
 
         return MemoryTransport(addresses[0].host, wakeup), addresses[0]
     race = _Race(settings, addresses, keep_going, first_connect)

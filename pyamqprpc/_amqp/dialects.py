@@ -1,5 +1,7 @@
 """Choosing a dialect from what the broker announces. No other module asks which broker it is."""
 
+from pyamqprpc._base import forks
+
 from . import qpid, rabbitmq
 from .connection import Connection
 
@@ -9,7 +11,8 @@ SUPPORTED = f"RabbitMQ 3.10 or later, or {qpid.NAME} 10.1 or later"
 def connection_class(product: str) -> type[Connection]:
     if qpid.is_qpid(product):
         # The import is here so that programs on other brokers never load the dialect.
-        from .qpid.connection import QpidConnection
+        with forks.importing():
+            from .qpid.connection import QpidConnection
 
         return QpidConnection
     return Connection

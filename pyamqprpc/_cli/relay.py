@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from pyamqprpc._bus.bus import Bus
 from pyamqprpc._config import checks
 from pyamqprpc._errors import ConfigError, Unavailable
 
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
     import sqlalchemy
 
     from pyamqprpc import sql
-    from pyamqprpc._bus.bus import Bus
 
 #: How a command's help names the database that it takes by default.
 DEFAULT_HELP = f"default: $PYAMQPRPC_DATABASE, then that of ${django_project.VARIABLE}"

@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import logging
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from pyamqprpc._cli import relay
 from pyamqprpc._cli.common import (
@@ -18,8 +17,7 @@ from pyamqprpc._cli.common import (
 from pyamqprpc._config import checks
 from pyamqprpc._errors import ConfigError
 
-if TYPE_CHECKING:
-    from .checks import Finding
+from .checks import Doctor, Finding
 
 MAX_TOPIC_BYTES = 200  # This leaves room for the names of the experiments.
 
@@ -55,8 +53,6 @@ def _doctor(args: argparse.Namespace) -> None:
 
 
 def _check_broker(args: argparse.Namespace) -> None:
-    from .checks import Doctor
-
     topic = checks.name("--topic", args.topic or args.exchange, MAX_TOPIC_BYTES)
     seconds = checks.seconds("--seconds", args.seconds)
     messages = checks.whole("--messages", args.messages, 1, 100_000)
@@ -75,8 +71,6 @@ def _check_database(args: argparse.Namespace) -> None:
 
     from pyamqprpc.sql._diagnosis import diagnose  # It needs SQLAlchemy, as the engine did.
 
-    from .checks import Finding
-
     findings = []
     with relay.database_errors():
         for subject, faults in diagnose(engine, sources).items():
@@ -86,7 +80,7 @@ def _check_database(args: argparse.Namespace) -> None:
     _report("database", findings)
 
 
-def _report(examined: str, findings: Iterable["Finding"]) -> None:
+def _report(examined: str, findings: Iterable[Finding]) -> None:
     problems = []
     for finding in findings:
         print_json(finding._asdict() | {"advice": finding.advice or None})
