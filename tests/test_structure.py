@@ -26,7 +26,7 @@ RULES = [
         "_rpc": "contract control failures flow slow_link wire calling.calls",
         "_rpc.serving": "dispatch method overload policy",
         "_push": "depth events labels",
-        "_push.watching": "backlog cache contradictions rules schedule store work",
+        "_push.watching": "backlog cache contradictions gaps rules schedule store work",
         "sql": "_conditions _fields _joins _keys _revisions _source _taps _values _vigil",
         "sql._mysql": "cascades",
     }.items()
