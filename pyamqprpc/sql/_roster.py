@@ -16,13 +16,13 @@ _ONE_ENTRY = "type = :type AND relay = :relay"
 
 
 class Roster:
-    """One relay's view of one source's entries. It does not change, so any thread may use it."""
+    """One relay's view of one source's entries. The thread that runs the checks uses it."""
 
     def __init__(self, backend: Backend, type: str) -> None:
         self._table = f"{backend.prefix}roster"
         self._now = backend.clock_microseconds
-        #: The primary key of this relay's entry.
-        self._key = {"type": type, "relay": uuid.uuid4().hex}
+        #: The primary key of this relay's entry. It has a name once it has been posted.
+        self._key = {"type": type, "relay": ""}
 
     def others(self, connection: sa.Connection) -> list[RosterEntry]:
         text = f"""
@@ -38,7 +38,6 @@ class Roster:
         """The last entry of a relay stays, since those for which it vouches have yet to read it."""
         state = _vigil.SOUND if vigil.is_sound else _vigil.WAITING
         values = {
-            **self._key,
             "token": vigil.token,
             "state": _vigil.CLOSED if is_last else state,
             "vouched": " ".join(vigil.vouched),
@@ -50,8 +49,10 @@ class Roster:
         insert = f"""
             INSERT INTO {self._table} (type, relay, token, state, vouched, posted_at)
             VALUES (:type, :relay, :token, :state, :vouched, {self._now})"""
-        if not connection.execute(parsed(update), values).rowcount:
-            connection.execute(parsed(insert), values)
+        if not connection.execute(parsed(update), self._key | values).rowcount:
+            # A restore may be about to bring the old entry back, and a duplicate would abort it.
+            self._key["relay"] = uuid.uuid4().hex
+            connection.execute(parsed(insert), self._key | values)
 
     def tidy(self, connection: sa.Connection, others: Sequence[RosterEntry]) -> None:
         """Delete the entries of relays that are long gone."""

@@ -127,6 +127,16 @@ def test_a_relay_that_dies_before_it_vouches_is_not_waited_for(db, start, resync
 
 
 @on_mariadb
+def test_a_relay_posts_no_entry_that_a_restore_is_about_to_insert(db, start):
+    only = start()
+    db.commit("CREATE TABLE dump SELECT * FROM pyamqprpc_roster", "DELETE FROM pyamqprpc_roster")
+    only.run()
+    db.commit("INSERT INTO pyamqprpc_roster SELECT * FROM dump")
+    only.run()
+    assert db.count("roster") == 2
+
+
+@on_mariadb
 def test_a_fault_that_ends_with_no_install_causes_a_resync(db, start, resynced):
     only = start()
     resynced()
