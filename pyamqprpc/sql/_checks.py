@@ -59,7 +59,7 @@ def relay_faults(
                 *backend.reader_faults(connection, taps),
             ]
             faults = faults or list(_ledger_faults(connection, backend))
-            faults = faults or list(_trigger_faults(connection, backend, type, taps))
+            faults = faults or list(trigger_faults(connection, backend, type, taps))
         yield from faults
     except sa.exc.DBAPIError as error:
         if not backend.is_denied(error):
@@ -80,9 +80,10 @@ def _ledger_faults(connection: sa.Connection, backend: Backend) -> Iterator[Faul
             yield Fault(f"the table {tap} has been dropped", cure)
 
 
-def _trigger_faults(
+def trigger_faults(
     connection: sa.Connection, backend: Backend, type: str, taps: Sequence[Tap]
 ) -> Iterator[Fault]:
+    """Unlike a lack of rights, these hinder every relay of the definition."""
     installed = _ledger.installed_taps(connection, backend, type)
     # In a deployment the new triggers come first, and an install of the old ones would undo it.
     cure_for_others = f"unless relays with a new definition are starting, {backend.how_to_install}"

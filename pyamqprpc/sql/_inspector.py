@@ -22,7 +22,7 @@ from pyamqprpc._base import threads
 from pyamqprpc._base.clock import monotonic
 from pyamqprpc._errors import ConfigError, Error
 
-from . import _ledger
+from . import _checks, _ledger
 from ._database import Database
 from ._install import install_taps
 from ._ledger import SourceRow
@@ -94,6 +94,22 @@ class Inspection:
         """As the relay closes, vouch for those that have just started, and tell later ones so."""
         if self._roster:
             self.run(is_last=True)
+
+    def report_lost_triggers(self) -> None:
+        """If that is the fault, note ``ALL``, so that other relays check before they answer again.
+
+        Watchers are about to resync, and would otherwise be told of a table that is half restored.
+        """
+        transactions = self._transactions
+        backend = self._database.backend
+        with self._database.connect("checking") as connection:
+            type = transactions.type
+            if any(_checks.trigger_faults(connection, backend, type, transactions.taps)):
+                connection.rollback()
+                backend.begin_write(connection, patient=False)
+                if transactions.ledger.row(connection).definition == transactions.digest:
+                    transactions.ledger.add_notes(connection, [ALL])
+                connection.commit()
 
     def bid_farewell(self) -> None:
         """The last relay that answered has closed, so those that stand by may take over at once."""
@@ -296,6 +312,9 @@ class Inspector:
         except (ConfigError, Superseded) as error:
             if progress.fault not in ("", str(error)):  # The watchdog reports the first fault.
                 warn("%s", error)
+            if isinstance(error, ConfigError) and not progress.fault:
+                with contextlib.suppress(sa.exc.SQLAlchemyError, Error):
+                    inspection.report_lost_triggers()
             progress.fault = str(error)
         except Exception as error:
             self._has_failed = True

@@ -54,7 +54,7 @@ def publish(
     for definition in definitions:
         refuse_without_data(definition)
     # A fetch that the relay refuses, or whose row cannot be sent, says why and needs no traceback.
-    raises = (*error_classes(raises), EncodeError, Unavailable)
+    raises = (*error_classes(raises), ConfigError, EncodeError, Unavailable)
     relay = Relay(lifecycle_of(bus), Database(engine))
     try:
         relay._start(bus, definitions, interval, raises)
