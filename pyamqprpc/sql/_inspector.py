@@ -198,10 +198,14 @@ class Inspection:
     def _stand_by_unless_vacant(self, row: SourceRow) -> None:
         if self._is_vacant(row):
             return
-        if not row.challenge:
-            with self._writing() as connection:
-                self._transactions.ledger.set_challenge(connection, uuid.uuid4().hex)
         type = self._transactions.type
+        if not row.challenge:
+            # A farewell may have come since the row was read, and must stay.
+            challenge = f"""
+                UPDATE {self._database.backend.prefix}sources SET challenge = :token
+                WHERE type = :type AND challenge = ''"""
+            with self._writing() as connection:
+                connection.execute(sa.text(challenge), {"type": type, "token": uuid.uuid4().hex})
         raise Superseded(f"{type}: relays with another definition of it have taken over")
 
     def _is_vacant(self, row: SourceRow) -> bool:

@@ -71,8 +71,8 @@ class Watchdog:
         why = progress.why_blind()
         if why and progress.type not in self._silent:
             self._silent.add(progress.type)
-            warn("%s. This relay answers no watcher of it meanwhile", why)
             outbox.stop_answering(STOP_PATIENCE)
+            warn("%s. This relay answers no watcher of it meanwhile", why)
             outbox.announce_loss()
         elif not why and progress.type in self._silent:
             outbox.resume_answering()

@@ -53,6 +53,24 @@ def test_a_relay_that_leaves_a_successor_hands_nothing_over_even_at_a_second_clo
         standby.run()
 
 
+def test_a_challenge_does_not_replace_a_farewell_that_has_just_come(db, monkeypatch):
+    def read_just_before_the_farewell(connection):
+        row = read(connection)
+        connection.rollback()
+        leaving.bid_farewell()
+        return row
+
+    store = db.install(WIDE).store(WIDE)
+    standby = Inspection(store)
+    leaving = Inspection(db.store(NARROW))
+    read = store.ledger.row
+    with monkeypatch.context() as patch, pytest.raises(Superseded):
+        patch.setattr(store.ledger, "row", read_just_before_the_farewell)
+        standby.run()
+    standby.run()
+    assert store.list_ids() == []
+
+
 def test_a_displaced_relay_does_not_advise_undoing_the_deployment(db):
     old = Inspection(db.install(WIDE).store(WIDE))
     sql.install(db.engine, NARROW)
