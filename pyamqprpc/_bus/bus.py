@@ -22,6 +22,7 @@ from pyamqprpc._rpc.calling.client import Client, ClientOptions
 from pyamqprpc._rpc.contract import error_classes
 from pyamqprpc._rpc.serving.dispatch import Dispatcher
 from pyamqprpc._rpc.serving.server import Server
+from pyamqprpc._rpc.typed import loading
 
 from .lifecycle import Lifecycle
 
@@ -148,7 +149,7 @@ class Bus:
         if list_ids is not None and fetch is None:
             raise ConfigError("a publisher with list_ids= needs fetch= too")
         route = self._route(type)
-        codec = Codec(type, model)
+        codec = _codec(type, model)
         if fetch is None:
             return Publisher(self._lifecycle, route, codec, None)
         source = SourceFunctions(codec, fetch, list_ids, id_type)
@@ -196,7 +197,7 @@ class Bus:
         timeout = 4 * self._settings.timings.fetch_timeout
         client = self.client(route.fetch_topic, idempotent=True, timeout=timeout)
         remote = RemoteSource(client, self._settings.max_message_bytes)
-        codec = Codec(type, model, reads_only=fetch is None)
+        codec = _codec(type, model, reads_only=fetch is None)
         reader = Reader(SourceFunctions(codec, fetch, list_ids), remote)
         if everything and not reader.can_list:
             raise ConfigError("a watch with everything=True and fetch= needs list_ids= too")
@@ -235,6 +236,12 @@ class Bus:
     def _route(self, type: str) -> Route:
         type = checks.name("type", type, MAX_TYPE_BYTES)
         return Route(self._settings.exchange, type, self._settings.routing)
+
+
+def _codec(type: str, model: Any, reads_only: bool = False) -> Codec:
+    if model is not None:
+        loading.load()
+    return Codec(type, model, reads_only=reads_only)
 
 
 def lifecycle_of(bus: Bus) -> Lifecycle:

@@ -8,7 +8,6 @@ import msgspec
 
 from pyamqprpc._base import exact_json
 from pyamqprpc._errors import EncodeError
-from pyamqprpc._rpc.typed import loading
 
 from . import depth
 from .labels import flatten
@@ -31,7 +30,6 @@ class Codec:
         self.converter = None
         if model is not None:
             # This imports pydantic, which a program with no model does not need.
-            loading.load()
             from pyamqprpc._rpc.typed.convert import Converter
 
             self.converter = Converter(model, f"the model of {type!r}", reads_only=reads_only)
