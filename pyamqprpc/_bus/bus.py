@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pyamqprpc._amqp.io_thread import IOThread
+from pyamqprpc._base import forks
 from pyamqprpc._config import checks
 from pyamqprpc._errors import ConfigError
 from pyamqprpc._push.codec import Codec
@@ -87,7 +88,9 @@ class Bus:
         :param workers: How many methods may run at once.
         :param raises: Expected errors of every method and of the middleware; see :func:`rpc`.
         """
-        dispatcher = Dispatcher(endpoints, version, namespace, raises)
+        # For a contract this builds pydantic's schemas: see `loading.making_schemas`.
+        with forks.importing():
+            dispatcher = Dispatcher(endpoints, version, namespace, raises)
         return Server(self._lifecycle, topic, dispatcher, server, exchange, workers)
 
     def client(self, topic: str, **options: "Unpack[ClientOptions]") -> Client:
@@ -149,7 +152,7 @@ class Bus:
         if list_ids is not None and fetch is None:
             raise ConfigError("a publisher with list_ids= needs fetch= too")
         route = self._route(type)
-        codec = _codec(type, model)
+        codec = make_codec(type, model)
         if fetch is None:
             return Publisher(self._lifecycle, route, codec, None)
         source = SourceFunctions(codec, fetch, list_ids, id_type)
@@ -197,7 +200,7 @@ class Bus:
         timeout = 4 * self._settings.timings.fetch_timeout
         client = self.client(route.fetch_topic, idempotent=True, timeout=timeout)
         remote = RemoteSource(client, self._settings.max_message_bytes)
-        codec = _codec(type, model, reads_only=fetch is None)
+        codec = make_codec(type, model, reads_only=fetch is None)
         reader = Reader(SourceFunctions(codec, fetch, list_ids), remote)
         if everything and not reader.can_list:
             raise ConfigError("a watch with everything=True and fetch= needs list_ids= too")
@@ -238,10 +241,12 @@ class Bus:
         return Route(self._settings.exchange, type, self._settings.routing)
 
 
-def _codec(type: str, model: Any, reads_only: bool = False) -> Codec:
-    if model is not None:
-        loading.load()
-    return Codec(type, model, reads_only=reads_only)
+def make_codec(type: str, model: Any, reads_only: bool = False) -> Codec:
+    """A codec, for whose model pydantic is first loaded."""
+    if model is None:
+        return Codec(type)
+    with loading.making_schemas():
+        return Codec(type, model, reads_only=reads_only)
 
 
 def lifecycle_of(bus: Bus) -> Lifecycle:

@@ -5,9 +5,8 @@ import threading
 from collections.abc import Iterable
 from typing import Any, Generic, overload
 
-from pyamqprpc._bus.bus import Bus
+from pyamqprpc._bus.bus import Bus, make_codec
 from pyamqprpc._errors import ConfigError
-from pyamqprpc._push.codec import Codec
 from pyamqprpc._push.labels import GivenLabel, as_label
 from pyamqprpc._push.resource import Data, Id, Resource, Value, as_id
 from pyamqprpc._push.watching import group
@@ -39,7 +38,7 @@ class FakeSource(Generic[Data]):
         self._type = type
         # The names that a label may have, or `None` if any will do.
         self._label_names = None if labels is None else list(labels)
-        self._codec = Codec(type, model)
+        self._codec = make_codec(type, model)
         # The lock guards the values and the revisions.
         self._lock = threading.Lock()
         # The values are JSON text, so that a test cannot change one without publishing it.

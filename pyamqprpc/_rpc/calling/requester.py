@@ -14,6 +14,7 @@ from pyamqprpc._errors import ConfigError, EncodeError, InvalidArguments, Unavai
 from pyamqprpc._rpc import contract, topology, versions, wire
 from pyamqprpc._rpc.flow import BATCH_BYTES
 from pyamqprpc._rpc.request import Request, running
+from pyamqprpc._rpc.typed import loading
 
 from .caller import Caller
 from .future import Recipient
@@ -245,4 +246,6 @@ def _look_up(method: object, version: str | None, namespace: str | None) -> _Con
     version = version or getattr(mark.owner, "rpc_version", None)
     namespace = getattr(mark.owner, "rpc_namespace", namespace)
     versions.check_scope(version, namespace)
-    return _ContractMethod(signature_of(mark), mark, wire.scope_fields(version, namespace))
+    with loading.making_schemas():
+        signature = signature_of(mark)
+    return _ContractMethod(signature, mark, wire.scope_fields(version, namespace))

@@ -4,8 +4,10 @@ A program with no contract and no model never does so. One that has either does 
 the contract or gives the model, and so not as late as its first call.
 """
 
+import contextlib
 import dataclasses
 import functools
+from collections.abc import Iterator
 
 from pyamqprpc._base import forks
 
@@ -23,3 +25,15 @@ def load() -> None:
 
         # pydantic imports much of itself only when it first makes a schema.
         convert.Converter(_Sample, "a sample")
+
+
+@contextlib.contextmanager
+def making_schemas() -> Iterator[None]:
+    """Load pydantic, and make forks wait for a block that builds its schemas.
+
+    pydantic's compiled core sets up parts of itself when a kind of type first needs them. A child
+    that is forked meanwhile hangs at that part, as it would at a module that was being imported.
+    """
+    load()
+    with forks.importing():
+        yield
