@@ -154,6 +154,8 @@ def test_a_backlog_is_folded_only_as_far_as_the_broker_has_confirmed_it(
     wait_until(lambda: silenced.is_set() and db.count("notes") == 9 - confirmed)
     relay.close(timeout=0.3)
     assert db.count("notes") == 9 - confirmed
+    # Otherwise the broker goes on handing the watch's fetches to the silent link.
+    amqp_link.cut()
     fleet.relay(groups_loaded_by(load), bus=amqp_connect())
     wait_until(lambda: len(watch.snapshot()) == 9 and db.count("notes") == 0)
 
