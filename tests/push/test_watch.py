@@ -447,19 +447,36 @@ FakeSource(bus, "ports").put("p", None)
 watch = bus.watch("ports", everything=True)
 assert watch.wait_synced()
 signal.signal(signal.SIGALRM, signal.default_int_handler)
-for _ in range(200):
-    try:
-        signal.setitimer(signal.ITIMER_REAL, 0.0005)
-        while True:
-            watch.get("p")
-    except KeyboardInterrupt:
+lock = threading.RLock()
+
+def take_a_bare_lock():
+    with lock:
         pass
-other = threading.Thread(target=watch.get, args=["p"], daemon=True)
-other.start()
-other.join(10)
-print("blocked" if other.is_alive() else "free", flush=True)
+
+def is_free_after_interrupts(read, patience):
+    for _ in range(200):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.0005)
+            while True:
+                read()
+        except KeyboardInterrupt:
+            pass
+    other = threading.Thread(target=read, daemon=True)
+    other.start()
+    other.join(patience)
+    return not other.is_alive()
+
+if not is_free_after_interrupts(take_a_bare_lock, patience=2):
+    print("unsafe interpreter")
+elif is_free_after_interrupts(lambda: watch.get("p"), patience=10):
+    print("free")
+else:
+    print("blocked")
 """
 
 
 def test_ctrl_c_during_a_read_leaves_the_watch_usable(spawn):
-    assert spawn(INTERRUPTED_READER).readlines() == ["free"]
+    outcome = spawn(INTERRUPTED_READER).readline()
+    if outcome == "unsafe interpreter":
+        pytest.skip("in this Python, as in 3.14, Ctrl-C can leave the lock of any `with` taken")
+    assert outcome == "free"

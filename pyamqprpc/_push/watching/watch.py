@@ -438,7 +438,7 @@ class Watch(Generic[Data]):
         if self._rules.is_closed:
             raise Closed(f"the watch of {self._route.type!r} is closed{self._io.crash_note}")
         # Ctrl-C can stop the main thread inside a lock's Python methods, and leave the lock taken.
-        # The plain lock has none.
+        # The plain lock has none, though Python 3.14 can leave any lock so.
         if threading.get_ident() == self._main_thread:
             return self._group.lock
         return self._lock
