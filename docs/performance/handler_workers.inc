@@ -1,10 +1,10 @@
 .. Written by `make -C benchmarks docs`.
 
-.. table:: pyamqprpc 0.3.0.dev0, RabbitMQ 3.10.8, 2027-01-02
+.. table:: pyamqprpc 0.3.0, RabbitMQ 3.10.8, 2027-01-02
 
-   =========  =========  =============
+   =========  =========  ================
    Case       With       Runs/s
-   =========  =========  =============
-   workers=1  pyamqprpc  98.6
-   workers=8  pyamqprpc  791 (790–791)
-   =========  =========  =============
+   =========  =========  ================
+   workers=1  pyamqprpc  98.6 (98.5–98.7)
+   workers=8  pyamqprpc  789
+   =========  =========  ================

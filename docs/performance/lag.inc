@@ -1,11 +1,11 @@
 .. Written by `make -C benchmarks docs`.
 
-.. table:: pyamqprpc 0.2.0, RabbitMQ 3.10.8, 2026-12-31
+.. table:: pyamqprpc 0.3.0, RabbitMQ 3.10.8, 2027-01-02
 
    ========  =========  ======  ===================
    Case      With       p50 ms  p99 ms
    ========  =========  ======  ===================
-   changing  pyamqprpc  1.54    3.06 (2.63–3.48)
-   changing  polling    1,020   1,990
-   changing  fanout     1,150   2,430 (2,400–2,450)
+   changing  pyamqprpc  1.25    2.40 (2.24–2.55)
+   changing  polling    922     1,990 (1,980–2,000)
+   changing  fanout     362     1,070 (982–1,150)
    ========  =========  ======  ===================
