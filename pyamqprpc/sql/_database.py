@@ -75,8 +75,10 @@ class Database:
             max_overflow=-1,  # The shares bound it.
             use_lifo=True,
             recycle=self.backend.recycle_after,
+            reset_on_return=None,
             dialect=engine.dialect,
         )
+        sa.event.listen(self._pool, "reset", _roll_back)
         self._engine = sa.Engine(self._pool, engine.dialect, engine.url, hide_parameters=True)
         #: That pool, and any that the lookout has.
         self._pools: list[sa.Pool] = [self._pool]
@@ -148,6 +150,18 @@ class Database:
         driver_connection = pooled.dbapi_connection
         pooled.detach()
         return driver_connection
+
+
+def _roll_back(
+    driver_connection: Any, entry: sa.pool.ConnectionPoolEntry, state: sa.PoolResetState
+) -> None:
+    """Reset a connection as the pool would, but drop a dead one without logging a traceback."""
+    if state.transaction_was_reset:
+        return
+    try:
+        driver_connection.rollback()
+    except Exception as error:
+        entry.invalidate(error)
 
 
 def _check(engine: sa.Engine) -> None:

@@ -16,6 +16,7 @@ from pyamqprpc import ConfigError, sql
 from pyamqprpc._cli import main
 from pyamqprpc.sql import _mysql
 from pyamqprpc.sql._backend import VERSION
+from pyamqprpc.sql._database import Database
 from pyamqprpc.sql._inspector import Inspection
 from pyamqprpc.sql._mysql.cascades import ForeignKey
 from pyamqprpc.sql._mysql.triggers import CascadeWriter
@@ -662,3 +663,16 @@ def test_binary_logging_needs_trust_in_function_creators_and_rows(capfd):
         server.execute("SET GLOBAL binlog_format = STATEMENT")
         with pytest.raises(ConfigError, match="binlog_format is STATEMENT"):
             db.check(groups)
+
+
+@on(*MYSQL_DRIVERS)
+def test_a_connection_that_dies_after_its_commit_is_replaced_quietly(db, caplog):
+    database = Database(db.engine)
+    with contextlib.closing(database):
+        with database.connect("relaying") as connection:
+            number = connection.exec_driver_sql("SELECT connection_id()").scalar()
+            connection.commit()
+            db.commit(f"KILL {number}")
+        with database.connect("relaying") as connection:
+            assert connection.exec_driver_sql("SELECT connection_id()").scalar() != number
+    assert [record for record in caplog.records if record.exc_info] == []
