@@ -187,7 +187,9 @@ class Writer:
 
 def writer(url, seed, style):
     chance = random.Random(f"{seed} {time.time()}")  # a new life must not repeat the last
-    engine, styles = engine_of(url, chance.randrange(2)), Writer(chance)
+    # The pool's own rollback after a commit would log a traceback if the database had just died.
+    engine = engine_of(url, chance.randrange(2), pool_reset_on_return=None)
+    styles = Writer(chance)
     writing = True
     for order in orders(1 / COMMITS_PER_SECOND):
         if order:

@@ -175,14 +175,16 @@ class Trial(contextlib.ExitStack):
         self._change_table(self._db.truncation(table.name))
 
     def _change_table(self, statement):
-        """MariaDB does not see the deadlock of a parent's DDL with a writer of child and parent.
+        """MariaDB does not see the deadlock of DDL with writers of a child and its parent.
 
-        Both would wait for 50 s. So there the statement gives up after a second, and tries again.
+        They would wait for 50 s, with or without our triggers. So there the statement gives up on a
+        row or a table after a second, and tries again.
         """
         with self._as_application() as connection:
             if self._db.is_mariadb:
                 connection.detach()  # No writer gets this setting from the pool.
                 connection.exec_driver_sql("SET innodb_lock_wait_timeout = 1")
+                connection.exec_driver_sql("SET lock_wait_timeout = 1")
             for tries_left in reversed(range(30)):
                 try:
                     connection.exec_driver_sql(statement)
