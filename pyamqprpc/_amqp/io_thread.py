@@ -32,6 +32,8 @@ PACE_POLL = 0.001
 #: ``pace_burst`` pauses after this many commands, for just long enough to hand over the GIL.
 BURST = 100
 BURST_PAUSE = 0.00001
+# For so many seconds, a set-up waits for the first dial of a lazy bus.
+FIRST_DIAL_WAIT = 0.25
 
 T = TypeVar("T")
 
@@ -229,16 +231,24 @@ class IOThread:
         Only the I/O thread may set ``done``, since no other thread's doing so would end the wait.
         """
 
+        def is_first_dial() -> bool:
+            return not self.started.is_set() and not self.dialer.failed_dials
+
         def is_over() -> bool:
-            in_outage = self.connection is None or self.blocked
+            in_outage = (self.connection is None or self.blocked) and not is_first_dial()
             return done.is_set() or self.stopping or (in_outage and not through_outage)
 
+        # Even a lazy bus waits a moment for its first dial. uWSGI forks without Python's hooks as
+        # soon as the application is imported, and a child of a fork within a dial can hang.
+        seconds = self._settings.connect_timeout
+        if is_first_dial() and not through_outage:
+            seconds = FIRST_DIAL_WAIT
         over = threading.Event()
         self._set_up_waits[over] = is_over
         try:
             # The I/O thread makes the test after each turn, but it may be asleep or have ended.
             if not is_over():
-                over.wait(self._settings.connect_timeout)
+                over.wait(seconds)
         finally:
             del self._set_up_waits[over]
         return done.is_set()
