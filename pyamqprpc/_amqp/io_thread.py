@@ -225,23 +225,25 @@ class IOThread:
             self._fail_step(future)
         return future
 
+    @property
+    def in_first_dial(self) -> bool:
+        """Whether the first attempt to connect has neither succeeded nor failed yet."""
+        return not self.started.is_set() and not self.dialer.failed_dials
+
     def wait_for(self, done: threading.Event, *, through_outage: bool) -> bool:
         """In a user's thread, wait up to ``connect_timeout`` for something to be set up.
 
         Only the I/O thread may set ``done``, since no other thread's doing so would end the wait.
         """
 
-        def is_first_dial() -> bool:
-            return not self.started.is_set() and not self.dialer.failed_dials
-
         def is_over() -> bool:
-            in_outage = (self.connection is None or self.blocked) and not is_first_dial()
+            in_outage = (self.connection is None or self.blocked) and not self.in_first_dial
             return done.is_set() or self.stopping or (in_outage and not through_outage)
 
         # Even a lazy bus waits a moment for its first dial. uWSGI forks without Python's hooks as
         # soon as the application is imported, and a child of a fork within a dial can hang.
         seconds = self._settings.connect_timeout
-        if is_first_dial() and not through_outage:
+        if self.in_first_dial and not through_outage:
             seconds = FIRST_DIAL_WAIT
         over = threading.Event()
         self._set_up_waits[over] = is_over

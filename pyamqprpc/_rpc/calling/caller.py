@@ -102,9 +102,7 @@ class Caller:
     def is_in_outage(self) -> bool:
         """Whether the connection is lost or could not be made. The first attempt gets its time."""
         io = self.io
-        # `started` is set only once the first connection is in place.
-        has_tried = io.started.is_set() or io.dialer.failed_dials > 0
-        return has_tried and io.connection is None and not self._closed
+        return not io.in_first_dial and io.connection is None and not self._closed
 
     def submit(self, call: Outgoing) -> None:
         """Hand a call to the I/O thread. This never waits: a call with no room waits there."""
