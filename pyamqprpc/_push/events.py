@@ -26,6 +26,8 @@ LABEL_PREFIX = "pyamqprpc:label:"
 WHOLE_TYPE_KEY = ""
 
 RESYNC_NOTICE = b'{"kind":"resync"}'
+# This asks for a resync although the publisher has not failed, as a relay does after a `TRUNCATE`.
+ORDERLY_RESYNC_NOTICE = b'{"kind":"resync","orderly":true}'
 REBIND_NOTICE = b'{"kind":"rebind"}'
 # Publishers of release 0.2.0 send this to the key of the whole type. It is no event.
 DOWNLEVEL_PROBE = b'{"kind":"probe"}'
@@ -158,6 +160,15 @@ def _plausible_time(time: object) -> float | None:
     if isinstance(time, (int, float)) and 0 < time < MAX_TIME:
         return time
     return None
+
+
+def is_orderly(notice: bytes) -> bool:
+    """Whether the body of a resync notice says that its publisher has not failed."""
+    try:
+        fields = exact_json.loads(notice)
+    except ValueError:
+        return False
+    return type(fields) is dict and fields.get("orderly") is True
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from prometheus_client import CollectorRegistry
 from pyamqprpc import Change, Resource
 from pyamqprpc._amqp.connection import Connection
 from pyamqprpc._base.clock import monotonic
+from pyamqprpc._push.events import REBIND_NOTICE
 from pyamqprpc._push.publishing.publisher import outbox_of
 from pyamqprpc.testing import Proxy
 from tests.kit import broker_setting, metric, wait_until
@@ -438,7 +439,7 @@ def test_a_rebind_notice_that_crosses_a_refused_bind_still_ends_in_sync(scene):
         connection.flush()
         while b"NOT_FOUND" not in b"".join(connection.transport.input):
             connection.transport.poll(time.monotonic() + 1)
-        bindings.on_notice(watch._route.rebind_key)
+        bindings.on_notice(watch._route.rebind_key, REBIND_NOTICE)
         connection.dispatch(time.monotonic())
 
     for count in range(1, 60):
@@ -476,6 +477,39 @@ def test_resync_notices_in_a_row_are_merged_while_the_watch_is_not_synced(scene,
     assert not watch.synced
     assert watch._cache.schedule.due(0) > monotonic() + 900
     assert len(scene.source.asked) == asked
+
+
+@pytest.mark.parametrize("cause", ["request", "last close", "unclean close"])
+def test_only_the_failures_of_publishers_lengthen_the_pause_of_a_resync(scene, timings, cause):
+    """A relay asks for a resync after a `TRUNCATE`, and when it closes with no successor."""
+    watch = scene.watch(served=False)
+    bus = scene.connect()
+
+    def announce(count):
+        outbox = outbox_of(bus.publisher("groups"))
+        if cause == "request":
+            outbox.announce_loss()
+        else:
+            outbox.announce_close_if_last()
+            outbox.close(30, clean=cause == "last close")
+        wait_until(lambda: scene.resyncs() == {"publisher_lost": count})
+
+    # Each pause outlasts the test, which ends it by hand. Nothing public shows its length.
+    timings.resync_jitter = 1e6
+    for count in range(1, 6):
+        watch._syncer._pacer._start_at = monotonic()
+        announce(count)
+    steps = (watch._syncer._pacer._start_at - monotonic()) / timings.resync_jitter
+    assert (steps > 3) == (cause == "unclean close")
+
+
+@pytest.mark.parametrize("body", [b"", b"[]", b"\xff", b'{"orderly": "no"}'])
+def test_a_resync_notice_works_whatever_its_body(scene, admin, body):
+    watch = scene.watch(served=False)
+    missed = scene.change_silently()
+    with admin.channel() as channel:
+        channel.basic_publish("amq.direct", "pyamqprpc.resync.pyamqprpc.groups", body)
+    scene.expect(watch, missed)
 
 
 def test_a_large_watch_binds_again_only_once_the_broker_has_deleted_its_old_queue(

@@ -199,6 +199,34 @@ def test_resyncs_for_notices_in_a_row_wait_ever_longer_until_a_quiet_minute():
     assert pacer.start_at(now + 61, 3, jitter=1) == now + 62
 
 
+def test_orderly_notices_in_a_row_keep_a_gap_that_does_not_grow():
+    pacer = NoticePacer()
+    start = pacer.start_at(0, 3, jitter=1, is_orderly=True)
+    assert start == 1
+    for _ in range(7):
+        last = start
+        start = pacer.start_at(last + 0.5, 3, jitter=1, is_orderly=True)
+        assert start == last + 7
+    assert pacer.start_at(start + 6, 3, jitter=1, is_orderly=True) == start + 7
+    assert pacer.start_at(start + 8, 3, jitter=1) == start + 9
+
+
+def test_a_crash_loop_is_paced_although_each_start_sends_an_orderly_notice():
+    pacer = NoticePacer()
+    now = 0
+    pauses = []
+    for _ in range(7):
+        start = pacer.start_at(now, 3, jitter=1, is_orderly=True)
+        assert pacer.start_at(now + 0.25, 3, jitter=0) == start
+        assert pacer.start_at(now + 0.5, 3, jitter=0, is_orderly=True) == start
+        pauses.append(start - now - 1)
+        now = start
+    assert pauses == [0, 6, 6, 12, 24, 30, 30]
+    # Orderly notices do not keep the failures from being forgotten.
+    pacer.start_at(now, 3, jitter=1, is_orderly=True)
+    assert pacer.start_at(now + 40, 3, jitter=1, is_orderly=True) == now + 41
+
+
 def test_neither_listings_nor_fetches_can_starve_the_other():
     cache = subscribed("a")
     fill(cache, {})

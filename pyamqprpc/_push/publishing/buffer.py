@@ -16,7 +16,7 @@ from pyamqprpc._base import logs
 from pyamqprpc._base.metrics import Count, Metrics
 from pyamqprpc._config.timings import Timings
 from pyamqprpc._push import exchange
-from pyamqprpc._push.events import RESYNC_NOTICE, Route
+from pyamqprpc._push.events import ORDERLY_RESYNC_NOTICE, RESYNC_NOTICE, Route
 from pyamqprpc._rpc.declare import find_promptly
 
 from .last_will import LastWill
@@ -85,11 +85,14 @@ class EventBuffer:
         connection = self.io.connection
         return connection is not None and connection.output.joins_keys
 
-    def announce_loss(self) -> None:
-        """Have watchers resync, because of changes for which this buffer holds no events."""
+    def announce_loss(self, is_orderly: bool) -> None:
+        """Have watchers resync, because of changes for which this buffer holds no events.
+
+        The loss is orderly if it is no failure of this publisher.
+        """
         if not self.closed.is_set():
             self._last_number += 1
-            self._notices.announce(self._last_number)
+            self._notices.announce(self._last_number, is_orderly)
 
     def announce_close_if_last(self) -> None:
         self._needs_successor = True
@@ -117,7 +120,8 @@ class EventBuffer:
             try:
                 self.was_last = await self._leaves_source_unwatched(connection)
                 if not clean or self.was_last:
-                    await self.io.send_notice(self._route.resync_key, RESYNC_NOTICE)
+                    body = ORDERLY_RESYNC_NOTICE if clean else RESYNC_NOTICE
+                    await self.io.send_notice(self._route.resync_key, body)
                 if needs_check:
                     await self._declare_exchange(connection)
                 await self._will.revoke(connection)
@@ -143,7 +147,7 @@ class EventBuffer:
         if 0 < self._armed_generation < generation:
             # The last will may have died with its node, and so may events that the node confirmed.
             self._armed_generation = generation
-            self.announce_loss()
+            self.announce_loss(is_orderly=False)
         await self._will.hold(connection, generation)
 
     async def _declare_exchange(self, connection: Connection) -> None:
@@ -196,7 +200,7 @@ class EventBuffer:
 
     def _give_up(self, message: "_EventMessage", outcome: str) -> None:
         self._remove(message, self._published["event", outcome])
-        self._notices.announce(message.number)
+        self._notices.announce(message.number, is_orderly=False)
 
     def _may_end_a_flush(self) -> bool:
         """Both the messages and the flushes are in the order of their numbers."""
@@ -282,6 +286,8 @@ class _ResyncNotices:
         self._unannounced: int | None = None
         # The number of the oldest loss that the notice on its way stands for.
         self._announcing: int | None = None
+        # Whether every loss for which no notice has been sent is orderly.
+        self._is_orderly = True
         self._timer = Timer(io.timers, self._send)
 
     @property
@@ -291,18 +297,19 @@ class _ResyncNotices:
     def unconfirmed_numbers(self) -> list[int]:
         return [number for number in (self._unannounced, self._announcing) if number is not None]
 
-    def announce(self, number: int) -> None:
+    def announce(self, number: int, is_orderly: bool) -> None:
         """Have a notice follow the loss of this number.
 
         The notice goes at the end of this turn, so that one stands for many losses.
         """
-        self._note_loss(number)
+        self._note_loss(number, is_orderly)
         self._timer.set(0)
 
     def stop(self) -> None:
         self._timer.cancel()
 
-    def _note_loss(self, number: int) -> None:
+    def _note_loss(self, number: int, is_orderly: bool) -> None:
+        self._is_orderly = self._is_orderly and is_orderly
         if self._unannounced is None or number < self._unannounced:
             self._unannounced = number
 
@@ -311,13 +318,16 @@ class _ResyncNotices:
             return
         self._announcing = self._unannounced
         self._unannounced = None
-        notice = self._io.send_notice(self._route.resync_key, RESYNC_NOTICE)
+        body = ORDERLY_RESYNC_NOTICE if self._is_orderly else RESYNC_NOTICE
+        self._is_orderly = True
+        notice = self._io.send_notice(self._route.resync_key, body)
         notice.waiters.append(lambda: self._on_outcome(*notice.value))
 
     def _on_outcome(self, outcome: PublishOutcome, reason: str) -> None:
         assert self._announcing is not None
         if outcome in (PublishOutcome.FORBIDDEN, PublishOutcome.NACKED):
-            self._note_loss(self._announcing)
+            # The watchers that did get the notice will get it again and again, as in a crash loop.
+            self._note_loss(self._announcing, is_orderly=False)
             self._timer.set_in(self._timings.notice_retry)
         else:
             self._timer.set(0)

@@ -96,12 +96,13 @@ class Outbox:
     def announce_loss(self) -> None:
         """Have watchers resync, because of changes that no event will report.
 
-        A later ``flush`` waits for the notice. Once the publisher is closed, this does nothing.
+        The notice is orderly, so watchers do not take a series of them for a crash loop. A later
+        ``flush`` waits for it. Once the publisher is closed, this does nothing.
         """
         forks.check()
         with contextlib.suppress(Closed), self._lock:
             buffer = self._open_buffer()
-            buffer.io.soon(buffer.announce_loss)
+            buffer.io.soon(lambda: buffer.announce_loss(is_orderly=True))
 
     def announce_close_if_last(self) -> None:
         """Have even a clean close make watchers resync, unless another publisher is left.

@@ -89,10 +89,10 @@ class TypeBindings:
         for syncer in self.syncers:
             syncer.on_event(event)
 
-    def on_notice(self, key: str) -> None:
+    def on_notice(self, key: str, body: bytes) -> None:
         if key == self._route.resync_key:
             for syncer in self.syncers:
-                syncer.resync("publisher_lost", rebind=False)
+                syncer.on_resync_notice(events.is_orderly(body))
         elif key == self._route.rebind_key:
             self._supervisor.restart()
 

@@ -138,7 +138,7 @@ class EventQueue:
 
     def _on_delivery(self, delivery: Delivery) -> None:
         if delivery.exchange == _NOTICES:
-            self._on_notice(delivery.key.decode(errors="replace"))
+            self._on_notice(delivery.key.decode(errors="replace"), delivery.body)
             return
         if delivery.body in (self._last_update, events.DOWNLEVEL_PROBE):
             return
@@ -154,9 +154,9 @@ class EventQueue:
         elif event.type not in self._closed_types:
             self._drop_malformed(f"we do not watch its type, {event.type!r}")
 
-    def _on_notice(self, key: str) -> None:
+    def _on_notice(self, key: str, body: bytes) -> None:
         for bindings in self.bindings_by_type.values():
-            bindings.on_notice(key)
+            bindings.on_notice(key, body)
 
     def _drop_malformed(self, reason: str) -> None:
         self._metrics.discarded["malformed"].inc()

@@ -20,6 +20,9 @@ DOUBT_GRACE = 1.0
 # Counted in steps: the longest pause of a `NoticePacer`, and the quiet after which it starts anew.
 LONGEST_PAUSE = 10
 QUIET_TO_FORGET = 20
+# An orderly notice starts a resync at least so many steps after the last. With the jitter and the
+# 5 s between a relay's checks, a resync still follows a `TRUNCATE` within 15 s.
+ORDERLY_GAP = 2
 
 Queue = OrderedDict[Target, None]
 # A time for each target, the earliest first.
@@ -364,27 +367,39 @@ def _earliest(times: Times) -> float:
 
 
 class NoticePacer:
-    """Says how long a resync waits after a publisher's loss, so a crash loop spares the source.
+    """Says how long a resync waits after a publisher's notice, so a crash loop spares the source.
 
-    The first resync does not wait, the second waits for one ``step``, and each further one twice as
-    long as the last. Notices that come during the wait are merged into its resync.
+    A resync waits for one ``step`` if a publisher's failure has lately caused another, and twice as
+    long for each further one. Notices that come during the wait are merged into its resync.
+
+    An orderly notice is no failure, so it makes no later wait longer. It does not shorten one
+    either, since a relay in a crash loop may send such a notice at each start.
     """
 
     def __init__(self) -> None:
-        # How many resyncs notices have caused since the last long quiet.
+        # How many resyncs have followed a failure since the last long quiet.
         self._in_a_row = 0
-        # When the last notice came, and when its resync starts.
-        self._last_notice = -math.inf
+        # When the last notice of a failure came.
+        self._last_failure = -math.inf
+        # When the latest resync starts, and whether `_in_a_row` includes it.
         self._start_at = -math.inf
+        self._is_counted = False
 
-    def start_at(self, now: float, step: float, jitter: float) -> float:
+    def start_at(self, now: float, step: float, jitter: float, is_orderly: bool = False) -> float:
         """Take a notice, and return when its resync is to start."""
-        if now > self._last_notice + QUIET_TO_FORGET * step:
+        if now > self._last_failure + QUIET_TO_FORGET * step:
             self._in_a_row = 0
-        self._last_notice = now
         if now >= self._start_at:
-            self._start_at = now + jitter
+            earliest = now
             if self._in_a_row:
-                self._start_at += backoff(self._in_a_row, step, LONGEST_PAUSE * step)
-            self._in_a_row += 1
+                earliest += backoff(self._in_a_row, step, LONGEST_PAUSE * step)
+            if is_orderly:
+                earliest = max(earliest, self._start_at + ORDERLY_GAP * step)
+            self._start_at = earliest + jitter
+            self._is_counted = False
+        if not is_orderly:
+            self._last_failure = now
+            if not self._is_counted:
+                self._in_a_row += 1
+                self._is_counted = True
         return self._start_at

@@ -192,7 +192,7 @@ class Syncer:
 
     def on_up(self, cause: str | None) -> None:
         if self._was_up and cause:
-            self.resync_begun(cause)
+            self.resync_begun(cause, monotonic() + self._jitter())
         self._was_up = True
         with self._lock:
             self.refusal = None
@@ -232,38 +232,36 @@ class Syncer:
 
     # Resyncs and audits
 
-    def resync(self, reason: str, *, rebind: bool) -> None:
+    def on_resync_notice(self, is_orderly: bool) -> None:
+        now = monotonic()
+        step = self._timings.resync_jitter
+        start_at = self._pacer.start_at(now, step, self._jitter(), is_orderly)
+        _log.info(
+            "%s: a publisher says that events may be missing, so a resync starts within %.1f s",
+            self.route.type,
+            start_at - now,
+        )
         with self._lock:
-            self._cache.resync(monotonic(), rebind=rebind)
-        self.resync_begun(reason)
+            self._cache.resync(now, rebind=False)
+        self.resync_begun("publisher_lost", start_at)
 
-    def resync_begun(self, reason: str) -> None:
-        """Count a resync or an audit that the cache has taken up, and set when it starts."""
+    def resync_begun(self, reason: str, start_at: float | None) -> None:
+        """Count a resync or an audit that the cache has taken up, and set when it starts.
+
+        An audit gives no time, since its timer has a jitter of its own.
+        """
         if self._stopped:
             return
         now = monotonic()
         self._metrics.resyncs.labels(self.route.type, reason).inc()
         self._pass_began = self._pass_began or now
-        # The start of an audit is jittered already.
-        if reason != "audit":
+        if start_at is not None:
             with self._lock:
-                self._cache.schedule.delay_resync(self._start_time(reason, now), now)
+                self._cache.schedule.delay_resync(start_at, now)
         self.advance()
 
-    def _start_time(self, reason: str, now: float) -> float:
-        if reason == "manual":
-            return now
-        longest = self._timings.resync_jitter
-        jitter = random.uniform(0, longest)
-        if reason == "publisher_lost":
-            start_at = self._pacer.start_at(now, longest, jitter)
-            _log.info(
-                "%s: a publisher says that events may be missing, so a resync starts within %.1f s",
-                self.route.type,
-                start_at - now,
-            )
-            return start_at
-        return now + jitter
+    def _jitter(self) -> float:
+        return random.uniform(0, self._timings.resync_jitter)
 
     def _end_pass(self, now: float) -> None:
         assert self._pass_began
@@ -280,7 +278,7 @@ class Syncer:
         if not self.down_since:
             with self._lock:
                 self._cache.audit()
-            self.resync_begun("audit")
+            self.resync_begun("audit", start_at=None)
 
     def _count_repairs(self) -> None:
         with self._lock:
@@ -290,7 +288,9 @@ class Syncer:
             _log.warning("%s: an audit repaired %d entries", self.route.type, count)
             self._metrics.repairs.labels(self.route.type).inc(count)
             # Lost bindings would explain the wrong entries, so the resync binds again.
-            self.resync("audit", rebind=True)
+            with self._lock:
+                self._cache.resync(monotonic(), rebind=True)
+            self.resync_begun("audit", start_at=None)
 
     def _schedule_walk(self) -> None:
         if self._cache.walks:

@@ -391,7 +391,7 @@ class Watch(Generic[Data]):
         """Bind and fetch all that it follows again, starting now. ``wait_synced`` waits for it."""
         with self._open():
             self._cache.resync(monotonic(), rebind=True)
-            self._io.soon(self._syncer.resync_begun, "manual")
+            self._io.soon(self._syncer.resync_begun, "manual", monotonic())
         self._io.pace()
 
     # Closing
