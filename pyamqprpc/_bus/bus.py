@@ -206,7 +206,7 @@ class Bus:
             raise ConfigError("a watch with everything=True and fetch= needs list_ids= too")
         return Watch(
             self._lifecycle,
-            self._watch_group(),
+            watch_group_of(self),
             self._lifecycle.event_queue,
             route,
             reader,
@@ -233,9 +233,6 @@ class Bus:
         """
         self._lifecycle.close(timeout, clean=True)
 
-    def _watch_group(self) -> WatchGroup:
-        return self._watch_groups.setdefault(self._lifecycle.io(), WatchGroup())
-
     def _route(self, type: str) -> Route:
         type = checks.name("type", type, MAX_TYPE_BYTES)
         return Route(self._settings.exchange, type, self._settings.routing)
@@ -252,3 +249,8 @@ def make_codec(type: str, model: Any, reads_only: bool = False) -> Codec:
 def lifecycle_of(bus: Bus) -> Lifecycle:
     """The inside of a bus, for the library's own layers above it. Users have no name for it."""
     return bus._lifecycle
+
+
+def watch_group_of(bus: Bus) -> WatchGroup:
+    """The watches that a bus has in this process, for the library's own layers above it."""
+    return bus._watch_groups.setdefault(bus._lifecycle.io(), WatchGroup())

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterable
 from typing import Any, Generic, overload
 
-from pyamqprpc._bus.bus import Bus, make_codec
+from pyamqprpc._bus.bus import Bus, make_codec, watch_group_of
 from pyamqprpc._errors import ConfigError
 from pyamqprpc._push.labels import GivenLabel, as_label
 from pyamqprpc._push.resource import Data, Id, Resource, Value, as_id
@@ -96,4 +96,4 @@ def wait_for_rest(bus: Bus, *, timeout: float = 10, skip: float = 0) -> None:
 
     :param skip: First run the retries and revisits that are now set for within this many seconds.
     """
-    group.wait_for_rest(bus._watch_group(), timeout, skip)
+    group.wait_for_rest(watch_group_of(bus), timeout, skip)
