@@ -49,6 +49,11 @@ def as_id(value: object) -> str:
     return text
 
 
+def split_id(id: str) -> tuple[str, ...]:
+    """The texts of the parts that ``as_id`` has joined."""
+    return tuple(part.replace("%2F", "/").replace("%25", "%") for part in id.split("/"))
+
+
 def _key_text(value: object) -> str:
     if isinstance(value, str):
         return str.__str__(value)
@@ -68,8 +73,7 @@ class Resource(Generic[Data]):
     ``revision`` is an int that rises with each change of this id and never restarts, not even
     after a delete. ``data`` is any JSON value, or an instance of the type's ``model``. A UUID or an
     int as ``id`` becomes its ``str``, and the parts of a tuple are joined by ``/``, with
-    ``%`` and ``/`` in them written as ``%25`` and ``%2F``. So
-    ``map(urllib.parse.unquote, id.split("/"))`` gives the parts back.
+    ``%`` and ``/`` in them written as ``%25`` and ``%2F``. ``id_parts`` gives them back.
 
     ``labels`` are what watches can follow it by. A label's value is text, an int, a UUID, a bool or
     an enum's member, or a list of them, and ``None`` is no label. The attribute maps each name to a
@@ -94,6 +98,11 @@ class Resource(Generic[Data]):
         _set_revision(self, int(revision))
         _set_data(self, data)
         _set_labels(self, {} if labels is None else by_name(labels))
+
+    @property
+    def id_parts(self) -> tuple[str, ...]:
+        """The text of each part of a composite key. Use it only for a key of several parts."""
+        return split_id(self.id)
 
     def __hash__(self) -> int:
         return hash((self.id, self.revision, self.data))
@@ -157,11 +166,17 @@ class Change(Generic[Data]):
     ``old`` is ``None`` for a first value. ``new`` is ``None`` for a resource that was deleted, or
     that no longer has a label which the watch follows. Both may be ``None`` after a run that
     raised, or for a revisit. They are equal if the handler runs again for something that it used.
+    If the key has several parts, ``id_parts`` gives their texts.
     """
 
     id: str
     old: Resource[Data] | None
     new: Resource[Data] | None
+
+    @property
+    def id_parts(self) -> tuple[str, ...]:
+        """The text of each part of a composite key. Use it only for a key of several parts."""
+        return split_id(self.id)
 
 
 Fetch = Callable[[list[Any]], Iterable[Resource[Data]]]

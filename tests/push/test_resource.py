@@ -11,7 +11,7 @@ import pydantic
 import pytest
 
 from pyamqprpc import Resource
-from pyamqprpc.testing import FakeSource
+from pyamqprpc.testing import FakeSource, wait_for_rest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,3 +81,17 @@ def test_threads_that_first_read_the_data_together_get_one_object(memory_bus):
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(lambda _: resource.data, range(2))
     assert first is second is resource.data
+
+
+@pytest.mark.parametrize("key", [("ber", 7), ("a/b", "%2F", "%25/", "%41"), ("", "ü +")])
+def test_a_change_and_a_resource_give_the_parts_of_a_composite_id(memory_bus, key):
+    source = FakeSource(memory_bus, "devices")
+    source.put(key, "on")
+    changes = []
+    watch = memory_bus.watch("devices", everything=True, on_change=changes.append)
+    wait_for_rest(memory_bus)
+    parts = tuple(map(str, key))
+    assert watch.get(parts).id_parts == parts
+    source.delete(key)
+    wait_for_rest(memory_bus)
+    assert [change.id_parts for change in changes] == [parts, parts]
