@@ -210,12 +210,13 @@ class Connection:
             if error.code != PRECONDITION_FAILED or not await self.find(entity):
                 raise
 
-    async def prevent_unsafe_auto_delete(self, exchange: Exchange) -> None:
-        """Keep an exchange that other processes bind to, on a broker that its deletion can harm.
+    async def ensure_shared(self, exchange: Exchange) -> None:
+        """Ensure an exchange that other processes bind to, and keep it if auto-deletion is unsafe.
 
         Its flag must stay as oslo.messaging declares it. So it is bound to itself, which routes
         nothing further and leaves it a binding when its last queue has gone.
         """
+        await self.ensure(exchange)
         if exchange.auto_delete and rabbitmq.has_unsafe_auto_delete(self.transport.product):
             with await self.wait_for_channel() as channel:
                 try:

@@ -95,8 +95,7 @@ class StreamConsumer:
     async def _bind(self, connection: Connection) -> None:
         self._bound_at = monotonic()
         self._bind_at = next_rebind(self._timings)
-        await connection.ensure(self._exchange)
-        await connection.prevent_unsafe_auto_delete(self._exchange)
+        await connection.ensure_shared(self._exchange)
         await declare_exactly(connection, self._stream)
         with await connection.wait_for_channel() as channel:
             await channel.bind(self._stream.name, self._exchange.name, self._topic)

@@ -131,6 +131,13 @@ def test_every_server_finds_a_queue_that_another_has_declared_anew(serve, admin,
     wait_until(lambda: queue(admin, "desk")["consumers"] == 2)
 
 
+def test_the_fanout_exchange_outlasts_its_last_server(serve, admin):
+    """Qpid would confirm, and lose, a new server's bind that crossed the exchange's deletion."""
+    serve().server.close()
+    assert not queue(admin, "desk_fanout")
+    assert "desk_fanout" in [row["name"] for row in admin.exchanges()]
+
+
 def test_a_crash_keeps_casts_repeats_no_call_and_clears_private_queues(
     own_broker, serve, amqp_connect, amqp_link, amqp_bus, admin, timings
 ):

@@ -11,7 +11,7 @@ from pika import spec
 from pyamqprpc._amqp import frames, qpid
 from pyamqprpc._amqp.channel import Channel, Delivery
 from pyamqprpc._amqp.connection import Borrower, Connection
-from pyamqprpc._amqp.entities import ACCESS_REFUSED, NOT_FOUND, Refused
+from pyamqprpc._amqp.entities import ACCESS_REFUSED, NOT_FOUND, Exchange, Refused
 from pyamqprpc._amqp.message import Headers
 from pyamqprpc._amqp.tasks import Promise, Timer
 from pyamqprpc._base import logs
@@ -72,6 +72,13 @@ class QpidConnection(Connection):
 
     def hold_for(self, seconds: float) -> Headers:
         return ((qpid.NOT_BEFORE, self.broker_clock.millis_at(monotonic() + seconds)),)
+
+    async def ensure_shared(self, exchange: Exchange) -> None:
+        """Declare it without auto-delete, a flag that Qpid does not compare between declares.
+
+        Qpid confirms a bind that crosses the deletion of its exchange, and the binding is lost.
+        """
+        await self.ensure(exchange._replace(auto_delete=False))
 
     async def delete_queue(self, name: str) -> None:
         try:

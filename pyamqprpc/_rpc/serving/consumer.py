@@ -310,8 +310,7 @@ class QueueConsumer:
     async def _bind(self, connection: Connection) -> None:
         self._bound_at = monotonic()
         self._bind_at = next_rebind(self._settings.timings)
-        await connection.ensure(self.exchange)
-        await connection.prevent_unsafe_auto_delete(self.exchange)
+        await connection.ensure_shared(self.exchange)
         await self._ensure_queue(connection)
         with await connection.wait_for_channel() as channel:
             await channel.bind(self.queue.name, self.exchange.name, self._key)
