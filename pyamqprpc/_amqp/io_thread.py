@@ -240,8 +240,8 @@ class IOThread:
             in_outage = (self.connection is None or self.blocked) and not self.in_first_dial
             return done.is_set() or self.stopping or (in_outage and not through_outage)
 
-        # Even a lazy bus waits a moment for its first dial. uWSGI forks without Python's hooks as
-        # soon as the application is imported, and a child of a fork within a dial can hang.
+        # Even a lazy bus waits a moment for its first dial, so that the I/O thread is at rest
+        # when uWSGI forks. By default it forks without the GIL, and a child hangs if we hold that.
         seconds = self._settings.connect_timeout
         if self.in_first_dial and not through_outage:
             seconds = FIRST_DIAL_WAIT

@@ -207,6 +207,36 @@ def test_flask_under_uwsgi_calls_relays_and_closes_in_good_order(
     assert not wills()
 
 
+BUSY_MASTER = """
+import os, threading, pyamqprpc
+from uwsgidecorators import postfork
+
+bus = pyamqprpc.connect()
+groups = bus.publisher("groups")
+
+def publish():
+    while True:
+        groups.changed("a")
+
+threading.Thread(target=publish, daemon=True).start()
+
+def app(environ, start_response):
+    raise NotImplementedError
+
+@postfork
+def publish_in_worker():
+    groups.changed("b")
+    os.write(2, b"flushed: %r\\n" % groups.flush())
+"""
+
+
+def test_every_uwsgi_worker_starts_though_the_masters_bus_is_busy(spawn_alone, tmp_path, port):
+    (tmp_path / "uwsgi_hooks.py").write_text(BUSY_MASTER)
+    options = ["--processes", "6", "--http-socket", f"127.0.0.1:{port}"]
+    master = spawn_alone(RUN_UWSGI, "--ini", FLASK / "uwsgi.ini", *options, cwd=tmp_path)
+    wait_until(lambda: master.stderr.count("flushed: True") == 6)
+
+
 HAND_PUBLISHING_APP = """
 import json, os, pyamqprpc
 
