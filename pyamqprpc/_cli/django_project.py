@@ -1,4 +1,4 @@
-"""The Django project that ``$DJANGO_SETTINGS_MODULE`` names, for the commands on a database."""
+"""The Django project that ``$DJANGO_SETTINGS_MODULE`` names, for commands that load its code."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from pyamqprpc._errors import ConfigError, Unavailable
+from pyamqprpc._rpc.middleware import Middleware
 
 if TYPE_CHECKING:
     import sqlalchemy
@@ -36,6 +37,15 @@ def set_up() -> list[str]:
         if name.partition(".")[0] == "pyamqprpc":
             logging.getLogger(name).disabled = False
     return aliases
+
+
+def server_middleware() -> list[Middleware]:
+    """What a server needs if its methods use the project's databases."""
+    try:
+        from pyamqprpc.django import db_connections
+    except ImportError:
+        raise ConfigError(f"{VARIABLE} needs an extra: pip install 'pyamqprpc[django]'") from None
+    return [db_connections]
 
 
 def engine(alias: str) -> sqlalchemy.Engine:

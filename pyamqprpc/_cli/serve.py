@@ -5,6 +5,7 @@ import argparse
 from pyamqprpc._bus.bus import Bus
 from pyamqprpc._config import checks
 
+from . import django_project
 from .common import AddCommand, add_metrics_options, load, print_json, serve_metrics, until_signal
 
 
@@ -23,6 +24,8 @@ def add_commands(command: AddCommand) -> None:
 
 def _serve(args: argparse.Namespace) -> None:
     checks.seconds("--drain-timeout", args.drain_timeout, zero=True)
+    databases = django_project.set_up()
+    middleware = django_project.server_middleware() if databases else []
     endpoints = [load(name, "an endpoint", "app:Ports") for name in args.words]
     serve_metrics(args)
 
@@ -37,4 +40,4 @@ def _serve(args: argparse.Namespace) -> None:
         )
         print_json({"serving": args.topic, "server": args.server})
 
-    until_signal(args, start, args.drain_timeout, queues=args.queues)
+    until_signal(args, start, args.drain_timeout, queues=args.queues, server_middleware=middleware)

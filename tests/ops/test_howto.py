@@ -342,6 +342,21 @@ def test_django_serves_publishes_and_calls_and_outlives_its_connections(spawn, g
         assert server.wait() == 0
 
 
+@pytest.mark.slow
+def test_the_command_serves_a_django_service_that_outlives_its_connections(spawn, amqp_bus):
+    with Postgres() as postgres:
+        env = variables_of(postgres) | {"DJANGO_SETTINGS_MODULE": "settings"}
+        assert spawn(DJANGO / "manage.py", "migrate", env=env).wait(60) == 0
+        postgres.execute("INSERT INTO fleet_site VALUES (1, 'Oslo')")
+        words = ["serve", "fleet", "fleet.service:FleetService", "--workers", "1"]
+        spawn(["-m", "pyamqprpc"], *words, env=env, cwd=DJANGO).expect("serving", 60)
+        client = amqp_bus.client("fleet")
+        assert client.call("add_device", name="switch", site_id=1)["name"] == "switch"
+        postgres.stop()
+        postgres.start()
+        assert client.call("add_device", name="router", site_id=1)["name"] == "router"
+
+
 class Pod:
     """The container of deployment.yaml as a process, and its probes as a kubelet runs them."""
 
