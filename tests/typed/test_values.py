@@ -329,7 +329,7 @@ def test_a_result_from_an_untyped_server_is_checked_by_the_caller(memory_bus):
     memory_bus.serve("echo", Untyped())
     client = memory_bus.client("echo")
     api = echo_api(int)
-    with pytest.raises(RemoteError, match="the result: Input should be a valid integer"):
+    with pytest.raises(RemoteError, match="the result: Input should be a valid integer, not str"):
         client.call(api.echo, 5)
     assert isinstance(client.submit(api.echo, 5).exception(30), RemoteError)
 

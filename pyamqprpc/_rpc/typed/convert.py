@@ -307,5 +307,8 @@ def _misfit(name: str, faults: list[Any]) -> Misfit:
     for fault in faults[:3]:
         steps = [" (the key)" if key == _KEY_STEP else sameness.step(key) for key in fault["loc"]]
         path = "".join(steps)
-        texts.append(f"{name}{path}: {fault['msg']}"[:300])
+        text = f"{name}{path}: {fault['msg']}"
+        if fault["type"].endswith("_type"):
+            text += f", not {type(fault['input']).__name__}"
+        texts.append(text[:300])
     return Misfit("; ".join(texts))
