@@ -180,6 +180,8 @@ class AsyncStream(StreamReader, Generic[R]):
         """Wait for the next item or the end, and leave it to be read. Raises what a read would.
 
         A web route awaits this before it responds, while an error can still set the status.
+        Cancelling it, as a timeout does, closes the stream. To send keep-alives meanwhile, make it
+        a task and use ``asyncio.wait``.
         """
         with contextlib.suppress(StopAsyncIteration):
             self._put_back.append(await anext(self))
