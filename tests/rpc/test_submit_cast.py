@@ -29,6 +29,11 @@ def test_a_bad_value_raises_at_once_and_a_later_failure_comes_through_the_future
     assert client.options(fanout=True).submit_cast("note", tag=1).result(WAIT) is None
 
 
+def test_a_failure_is_logged_though_its_future_was_dropped(memory_bus, caplog):
+    memory_bus.client("nobody").submit_cast("note", tag=1)
+    wait_until(lambda: "a submitted cast has failed: nobody.note" in caplog.text)
+
+
 def test_a_contracts_cast_has_no_result_and_leaves_its_middleware_first(memory_connect):
     seen = SimpleQueue()
     left = []

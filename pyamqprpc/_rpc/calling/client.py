@@ -11,7 +11,7 @@ from pyamqprpc._rpc import contract, versions
 
 from .aio import AsyncClient
 from .caller import Caller, time_to_wait
-from .future import CallFuture, Waiter
+from .future import CallFuture, CastFuture, Waiter
 from .outgoing import Outgoing
 from .requester import Requester
 from .stream import Stream
@@ -174,11 +174,11 @@ class Client:
     def submit_cast(self, method: Any, /, *args: Any, **kwargs: Any) -> Future[None]:
         """Like ``cast``, but return a future, which ends when the broker has confirmed the request.
 
-        It blocks and raises only where ``submit`` would. Only the future tells of a later failure.
-        Its ``cancel`` succeeds only until the cast is sent, and the cast then never runs.
+        It blocks and raises only where ``submit`` would. A later failure is logged, and ends the
+        future. Its ``cancel`` succeeds only until the cast is sent, and the cast then never runs.
         """
         caller = self._caller()
-        future = CallFuture(caller.new_id(), caller.cancel)
+        future = CastFuture(caller.new_id(), caller.cancel)
         call = self._requester.cast(caller, future, method, args, kwargs)
         caller.wait_for_room(call)
         return future

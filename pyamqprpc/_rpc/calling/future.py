@@ -75,12 +75,6 @@ class CallFuture(Future[Any], Recipient):
         self.run_callbacks()
         return True
 
-    def commit(self) -> bool:
-        with self._condition:
-            if self.abandoned:
-                return False
-            return self.running() or self.set_running_or_notify_cancel()
-
     def add_done_callback(self, fn: Callable[[Future[Any]], object]) -> None:
         with self._condition:
             if not self.done():
@@ -106,6 +100,21 @@ class CallFuture(Future[Any], Recipient):
                 Context().run(callback, self)
             except (Exception, SystemExit):
                 _log.exception("a done-callback of a call raised")
+
+
+class CastFuture(CallFuture):
+    """The future of ``submit_cast``. It logs a failure, since programs often drop such a future."""
+
+    def commit(self) -> bool:
+        with self._condition:
+            if self.abandoned:
+                return False
+            return self.running() or self.set_running_or_notify_cancel()
+
+    def settle(self, result: object, error: BaseException | None) -> bool:
+        if error is not None and not self.abandoned:
+            _log.warning("a submitted cast has failed: %s", error)
+        return super().settle(result, error)
 
 
 class Waiter(Recipient):
