@@ -6,6 +6,8 @@ For speed the text is not parsed, which for a large resource would take several 
 # These make each bracket a square one, and delete all else but quotes.
 _SQUARE = bytes.maketrans(b"{}", b"[]")
 _OTHER_BYTES = bytes(byte for byte in range(256) if byte not in b'"[]{}')
+# Up to this length a text seldom has many brackets, and to count them is quickest.
+_SHORT = 2**12
 # From this length on, a search for the first few brackets costs little beside reading all the text.
 _LONG = 2**17
 
@@ -14,6 +16,8 @@ def exceeds(text: str, most: int) -> bool:
     """Whether arrays and objects are nested more than ``most`` deep. The text must be JSON."""
     # Each level takes two brackets.
     if len(text) <= 2 * most:
+        return False
+    if len(text) <= _SHORT and text.count("[") + text.count("{") <= most:
         return False
     if len(text) >= _LONG and _has_few_brackets(text, most):
         return False
