@@ -102,20 +102,21 @@ class QueueMonitor:
                 await self._channel.wait(check_at - monotonic())
                 if self._is_orphaned:
                     raise Refused(NOT_FOUND, "the broker no longer routes messages to it")
-                if monotonic() >= check_at:
-                    check_at = monotonic() + self._heartbeat
+                now = monotonic()
+                if now >= check_at:
+                    check_at = now + self._heartbeat
                     self._channel.ack_all()
                     if self._marker or backlog.is_draining or holds_requests():
                         await self._count()
                     else:
-                        self._send_marker()
+                        self._send_marker(now)
                 if backlog.wants_count and not backlog.too_large:
                     await self._count()
         finally:
             self._marker_publisher.close()
 
-    def _send_marker(self) -> None:
-        self._marker_sent_at = monotonic()
+    def _send_marker(self, now: float) -> None:
+        self._marker_sent_at = now
         self._marker = b'{"kind":"marker","time":%f}' % self._marker_sent_at
         message = Message(b"", self._marker, self._on_marker_settled, mandatory=True)
         self._marker_publisher.put(message)

@@ -401,8 +401,8 @@ class Syncer:
     # Logging
 
     def _log_failure(self, query: Query, error: BaseException) -> None:
-        self._metrics.fetch_failures.labels(self.route.type).inc()
         self.last_failure = f"{type(error).__name__}: {error}"
+        self._metrics.fetch_failures.labels(self.route.type).inc()
         what = f"fetching {query.ids[:3]}"
         if query.selector:
             what = f"listing the ids of {query.selector.arguments or 'the whole type'}"
@@ -419,8 +419,8 @@ class Syncer:
         ids = [id for id in reasons if id in self._cache.schedule.misfits]
         if not ids:
             return
-        self._metrics.fetch_failures.labels(self.route.type).inc()
         self.last_failure = reasons[ids[0]]
+        self._metrics.fetch_failures.labels(self.route.type).inc()
         _log.warning(
             "%s: the data of these ids does not fit, and will be fetched again: %s (%s)",
             self.route.type,
