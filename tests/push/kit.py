@@ -4,9 +4,14 @@ import functools
 import itertools
 from collections import Counter
 
-from pyamqprpc import Change, Resource
+import pytest
+
+from pyamqprpc import CallTimeout, Change, Resource, testing
 from pyamqprpc._base.metrics import RESYNC_REASONS
 from tests.kit import metric, wait_until
+
+# A loaded machine may need more than the time that users get by default.
+wait_for_rest = functools.partial(testing.wait_for_rest, timeout=30)
 
 
 class Source:
@@ -51,13 +56,15 @@ class Source:
 
 
 def settle(watch):
-    """Wait until no fetch is under way or planned, so that only a new cause can start one."""
+    """Wait until no bind or fetch is under way or planned, so only a new cause can start one."""
 
     def at_rest():
         schedule = watch._cache.schedule
         with watch._progress:
             return watch.synced and not (
                 schedule.query
+                or schedule._unbound
+                or schedule._binding
                 or any(schedule._queues)
                 or any(schedule._retries)
                 or schedule._recheck_at
@@ -65,6 +72,13 @@ def settle(watch):
             )
 
     wait_until(at_rest)
+
+
+def why_get_times_out(watch, id, **options):
+    """A watch names a failure only from the failed fetch until the next answer, so poll this."""
+    with pytest.raises(CallTimeout) as caught:
+        watch.get(id, **options)
+    return str(caught.value)
 
 
 class Scene:

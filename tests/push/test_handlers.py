@@ -20,10 +20,10 @@ from pyamqprpc import (
     Retry,
     current_run,
 )
-from pyamqprpc.testing import FakeSource, wait_for_rest
+from pyamqprpc.testing import FakeSource
 from tests.kit import metric, wait_until
 
-from .kit import Source
+from .kit import Source, wait_for_rest, why_get_times_out
 
 
 @dataclasses.dataclass
@@ -179,7 +179,12 @@ def test_a_use_that_cannot_work_says_why(bus, memory_connect):
 
 @pytest.mark.parametrize("by", ["id", "label"])
 @on_both
-def test_a_use_that_meets_a_misfit_gives_up_its_worker_until_the_answer_comes(bus, caplog, by):
+def test_a_use_that_meets_a_misfit_gives_up_its_worker_until_the_answer_comes(
+    bus, caplog, timings, by
+):
+    # A use also gives up after this time, which must not explain the result.
+    timings.fetch_timeout = 1000
+
     def apply(change):
         name = change.id
         rule = rules.use(name) if by == "id" else rules.use(name=name).get(name)
@@ -194,7 +199,7 @@ def test_a_use_that_meets_a_misfit_gives_up_its_worker_until_the_answer_comes(bu
     rules = bus.watch("rules", model=Rule)
     watch = bus.watch("ports", on_change=apply)
     watch.subscribe("bad", "good")
-    wait_until(lambda: seen == {"good": Rule(22)}, timeout=10)
+    wait_until(lambda: seen == {"good": Rule(22)})
     assert not watch.wait_handled(0.05)
     rows.put("bad", {"port": 80}, name="bad")
     assert watch.wait_handled()
@@ -225,14 +230,15 @@ def test_a_use_whose_source_starts_later_runs_again_then(bus):
 
 @pytest.mark.parametrize("closing", ["user", "used", "bus"])
 @on_both
-def test_closing_ends_a_use_that_waits_quietly(bus, caplog, closing):
+def test_closing_ends_a_use_that_waits_quietly(bus, caplog, timings, closing):
+    timings.fetch_timeout = 1000
     asked = threading.Event()
     release = threading.Event()
     errors = queue.Queue()
 
     def fetch(ids):
         asked.set()
-        release.wait(30)
+        release.wait(120)
         return []
 
     def apply(change):
@@ -248,7 +254,7 @@ def test_closing_ends_a_use_that_waits_quietly(bus, caplog, closing):
     ports = bus.watch("ports", on_change=apply, everything=True)
     assert asked.wait(30)
     {"user": ports, "used": groups, "bus": bus}[closing].close()
-    wait_until(errors.qsize, timeout=5)
+    wait_until(errors.qsize)
     release.set()
     bus.close()
     assert "Traceback" not in caplog.text
@@ -422,8 +428,11 @@ def test_a_fresh_get_sees_each_commit_even_while_an_older_fetch_is_under_way(bus
     watch.subscribe("a")
     assert has_read.wait(30)
     written = source.put("a")
-    threading.Timer(0.05, release.set).start()
-    assert watch.get("a", fresh=True) == written
+    with ThreadPoolExecutor(1) as pool:
+        fresh = pool.submit(watch.get, "a", fresh=True)
+        wait_until(lambda: watch._cache._lookups)
+        release.set()
+        assert fresh.result() == written
     assert watch.get("a") == written
     del source.rows["a"]
     assert watch.get("a", fresh=True) is None
@@ -442,8 +451,8 @@ def test_a_fresh_get_follows_nothing_and_times_out_with_the_reason(bus, amqp_reg
     with pytest.raises(NotSubscribed):
         watch.get("a")
     source.before_fetch = lambda ids: 1 / 0
-    with pytest.raises(CallTimeout, match="ZeroDivisionError"):
-        watch.get("a", timeout=0.5, fresh=True)
+    why = functools.partial(why_get_times_out, watch, "a", timeout=0.1, fresh=True)
+    wait_until(lambda: "ZeroDivisionError" in why())
     assert watch.synced
     assert metric(amqp_registry, "subscriptions") == 0
 
@@ -518,7 +527,10 @@ def test_the_metrics_show_a_stuck_handler_and_the_changes_behind_it(bus, amqp_re
     rows.put("a", None)
     rows.put("b", None)
     bus.watch("ports", on_change=lambda change: release.wait(30), everything=True)
-    wait_until(lambda: value("watch_longest_running_handler_seconds") > 0.1)
+    running_for = functools.partial(value, "watch_longest_running_handler_seconds")
+    wait_until(lambda: running_for() and value("watch_queue_depth") == 1)
+    both_came_by = running_for()
+    wait_until(lambda: running_for() > both_came_by + 0.1)
     assert value("watch_oldest_unhandled_seconds") > 0.1
     assert value("watch_queue_depth") == 1
     release.set()
@@ -591,7 +603,7 @@ def test_a_revisit_on_a_used_watch_removes_only_what_no_first_run_uses(bus, wait
 
 
 @on_both
-def test_a_use_of_labels_never_leaves_out_a_misfit_that_came_after_the_first_answer(bus):
+def test_a_use_of_labels_never_leaves_out_a_misfit_that_came_after_the_first_answer(bus, caplog):
     rows = FakeSource(bus, "rules")
     ports = FakeSource(bus, "ports")
     rows.put("good", {"port": 22}, group="web")
@@ -606,7 +618,8 @@ def test_a_use_of_labels_never_leaves_out_a_misfit_that_came_after_the_first_ans
     watch = bus.watch("ports", on_change=apply, everything=True)
     wait_for_rest(bus)
     rows.put("late", {"port": "eighty"}, group="web")
-    wait_until(lambda: not rules.synced)
+    wait_until(lambda: "does not fit" in caplog.text)
+    assert not rules.synced
     ports.put("second", None)
     wait_until(lambda: "second" in seen)
     assert not watch.wait_handled(0.05)
@@ -625,7 +638,7 @@ def test_a_misfit_is_no_trouble_once_its_label_is_unsubscribed(bus, timings, cap
     watch.subscribe(group="web")
     wait_until(lambda: "does not fit" in caplog.text)
     watch.unsubscribe(group="web")
-    assert watch.wait_synced(10)
+    assert watch.wait_synced()
 
 
 def test_everything_is_not_taken_for_a_label(bus):
@@ -719,8 +732,8 @@ def test_a_use_of_labels_never_leaves_out_one_that_fails_to_join(bus, id, troubl
 
 def test_a_use_of_labels_never_leaves_out_one_that_only_a_listing_has_found(bus):
     groups = Groups(bus, "label")
-    groups.source.put("new", {"port": 22}, site="s1")
     groups.source.before_fetch = lambda ids: "new" in ids and 1 / 0
+    groups.source.put("new", {"port": 22}, site="s1")
     groups.watch.resync()
     # Wait until the bad id has been singled out, so that no other id explains the result.
     wait_until(lambda: groups.watch._cache.schedule.troubled == {"new"})

@@ -13,7 +13,7 @@ from pyamqprpc._push.resource import Value
 from pyamqprpc._push.watching.store import Entry, Store
 from tests.kit import wait_until
 
-from .kit import settle
+from .kit import settle, why_get_times_out
 
 H1 = {"host": "h1"}
 H2 = {"host": "h2"}
@@ -193,9 +193,7 @@ def test_a_label_that_the_source_does_not_know_is_an_error_and_holds_up_no_other
     watch.subscribe(hots="h1")
     watch.subscribe(**H1)
     assert watch.get("a") == scene.source.rows["a"]
-    wait_until(lambda: "hots" in watch._syncer.last_failure)
-    with pytest.raises(CallTimeout, match="hots"):
-        watch.get("b", timeout=0)
+    wait_until(lambda: "hots" in why_get_times_out(watch, "b", timeout=0))
     assert not watch.synced
     watch.unsubscribe(hots="h1")
     assert watch.wait_synced()

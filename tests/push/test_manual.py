@@ -6,11 +6,11 @@ from dataclasses import make_dataclass
 from types import SimpleNamespace
 
 import pyamqprpc
-from pyamqprpc.testing import FakeSource, wait_for_rest
+from pyamqprpc.testing import FakeSource
 from tests.kit import wait_until
 from tests.manual import run_example
 
-from .kit import settle
+from .kit import settle, wait_for_rest
 
 
 def test_the_watch_that_replaces_a_polling_loop_drives_the_firewall(scene):

@@ -66,12 +66,12 @@ def test_data_that_does_not_fit_is_a_failed_fetch_and_never_enters_the_cache(
     settle(watch)
     for id, data in {"a": {"id": 5}, "b": {"id": 5}, "c": PLAIN}.items():
         publisher.update(source.put(id, data))
-    wait_until(lambda: not watch.synced)
-    assert metric(amqp_registry, "resync_failures_total") > 0
+    wait_until(lambda: metric(amqp_registry, "resync_failures_total"))
+    assert not watch.synced
     wait_until(lambda: {id: r.data for id, r in watch.snapshot().items()} == {"a": PORT, "c": PORT})
     source.put("d", None)
     watch.subscribe("d")
-    wait_until(lambda: "'d'" in watch._syncer.last_failure)
+    wait_until(lambda: "d" in watch._cache.schedule.misfits)
     for id in "abd":
         publisher.update(source.put(id, PLAIN))
     assert watch.wait_synced()

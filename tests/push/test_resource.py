@@ -11,7 +11,9 @@ import pydantic
 import pytest
 
 from pyamqprpc import Resource
-from pyamqprpc.testing import FakeSource, wait_for_rest
+from pyamqprpc.testing import FakeSource
+
+from .kit import wait_for_rest
 
 
 @dataclasses.dataclass(frozen=True)

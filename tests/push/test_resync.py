@@ -23,7 +23,7 @@ both_modes = pytest.mark.parametrize("everything", [False, True], ids=["subscrib
 PUBLISHER = """
 import sys, pyamqprpc
 
-bus = pyamqprpc.connect(routing=sys.argv[1], heartbeat=1)
+bus = pyamqprpc.connect(routing=sys.argv[1], heartbeat=int(sys.argv[2]))
 publisher = bus.publisher("groups")
 print("ready")
 exec(input())
@@ -193,7 +193,7 @@ def test_watches_catch_up_with_what_changed_between_an_unclean_close_and_the_nex
 
 @both_modes
 def test_a_publisher_killed_between_commit_and_publish_causes_a_resync(routed, spawn, everything):
-    child = spawn(PUBLISHER, routed.routing)
+    child = spawn(PUBLISHER, routed.routing, "60")
     child.expect("ready")
     watch = routed.watch(everything=everything)
     missed = routed.change_silently()
@@ -213,7 +213,9 @@ def test_a_publisher_killed_between_commit_and_publish_causes_a_resync(routed, s
     ],
 )
 def test_a_publisher_that_ends_uncleanly_causes_a_resync(scene, spawn, last_words):
-    child = spawn(PUBLISHER, "direct")
+    # Only a stopped process needs a short heartbeat, which a loaded machine could also miss.
+    heartbeat = "1" if "SIGSTOP" in last_words else "60"
+    child = spawn(PUBLISHER, "direct", heartbeat)
     child.expect("ready")
     watch = scene.watch()
     missed = scene.change_silently()

@@ -12,9 +12,6 @@ from pyamqprpc import ConfigError, Error, Resource, current_request, rpc
 from pyamqprpc._push.codec import Codec
 from pyamqprpc._push.publishing.endpoint import SourceEndpoint
 from pyamqprpc._push.source import SourceFunctions
-from tests.kit import wait_until
-
-from .kit import settle
 
 tenant = contextvars.ContextVar("tenant", default="nobody")
 KEY = uuid.UUID(int=0xABC)
@@ -174,9 +171,11 @@ def test_a_large_cache_fills_over_a_slow_link_in_small_answers(scene, timings):
     assert scene.publisher.flush()
     watch = scene.agent.watch("groups")
     scene.link.throttle(800_000)
+    sizes = []
+    scene.source.before_fetch = lambda ids: sizes.append(len(watch.snapshot()))
     watch.subscribe(*range(60))
-    assert 0 < len(wait_until(watch.snapshot)) < 60
     assert watch.wait_synced()
+    assert 0 < sizes[1] < 60
     assert len(watch.snapshot()) == 60
     assert len(scene.source.asked) >= 5
     assert sum(map(len, scene.source.asked)) < 3 * 60
@@ -212,7 +211,8 @@ def test_a_large_resource_that_changes_at_each_read_still_arrives(memory_connect
     assert watch.get("a", timeout=30).data == data
 
 
-def test_a_resync_sends_only_what_differs_even_under_an_equal_revision(memory_connect):
+def test_a_resync_sends_only_what_differs_even_under_an_equal_revision(memory_connect, timings):
+    timings.second_fetch_after = 1000
     answers = []
     contexts = []
 
@@ -230,7 +230,7 @@ def test_a_resync_sends_only_what_differs_even_under_an_equal_revision(memory_co
     memory_connect().publisher("groups", fetch=fetch)
     watch = memory_connect(client_middleware=[note_answer]).watch("groups")
     watch.subscribe(*rows)
-    settle(watch)
+    assert watch.wait_synced()
     rows["a"] = Resource("a", 1, "restored", {"host": "h1"})
     rows["b"] = Resource("b", 1, rows["b"].data, {"host": "h2"})
     answers.clear()

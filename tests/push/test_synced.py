@@ -137,14 +137,18 @@ def test_the_queue_of_a_stalled_watcher_is_bounded_and_its_drops_cause_a_resync(
 def test_a_watcher_behind_a_slow_link_drops_its_backlog_and_its_calls_go_on(scene, agent):
     scene.connect().serve("echo", Echo())
     watch = scene.watch(on_change=None)
+    # However slowly this test runs, no resync can end before the test has looked.
+    has_looked = threading.Event()
+    scene.source.before_fetch = lambda ids: has_looked.wait(60)
     scene.link.throttle(100_000)
     # These events would take half a minute to arrive.
     for _ in range(6000):
         last = scene.update("a", "x" * 400)
     assert scene.publisher.flush()
     assert agent.client("echo", idempotent=True).call("echo", value="here") == "here"
-    assert watch.get("a") != last
+    assert scene.metric("event_lag_seconds_count") < 3000
     wait_until(lambda: not watch.synced)
+    has_looked.set()
     assert watch.wait_synced()
     assert watch.get("a") == last
     assert scene.metric("event_lag_seconds_count") < 3000

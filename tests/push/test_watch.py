@@ -394,7 +394,9 @@ def test_a_bad_id_subscribes_to_nothing(scene):
     assert scene.metric("subscriptions") == 0
 
 
-def test_closing_ends_waits_and_threads_and_frees_the_cache(scene):
+def test_closing_ends_waits_and_threads_and_frees_the_cache(scene, timings):
+    # A cancelled timer must not keep the cache until its time comes.
+    timings.fetch_timeout = 1000
     scene.source.before_fetch = lambda ids: 1 / 0
     watch = scene.watch("")
     watch.subscribe("a")
@@ -409,7 +411,7 @@ def test_closing_ends_waits_and_threads_and_frees_the_cache(scene):
     ours = ("pyamqprpc-watch-groups", "pyamqprpc-fetch-groups")
     wait_until(lambda: not [t for t in threading.enumerate() if t.name.startswith(ours)])
     del watch, waits
-    wait_until(lambda: (gc.collect(), freed() is None)[1], timeout=5)
+    wait_until(lambda: (gc.collect(), freed() is None)[1])
 
 
 def test_closed_watches_of_many_types_leave_no_channel_or_binding(routed, admin):
@@ -426,6 +428,8 @@ def test_closed_watches_of_many_types_leave_no_channel_or_binding(routed, admin)
         first = held()
         return first if first == held() else None
 
+    # The first marker opens a channel, so it must not come while the test counts them.
+    routed.agent = routed.connect(registry=routed.registry, heartbeat=600)
     kept = routed.watch(served=False)
     before = wait_until(steadily_held)
     for type in [*"abcdefgh", *"aaaa", "groups"]:
