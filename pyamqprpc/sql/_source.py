@@ -13,7 +13,7 @@ from pyamqprpc._config import checks
 from pyamqprpc._errors import ConfigError
 from pyamqprpc._push.events import MAX_TYPE_BYTES
 
-from . import _conditions, _django_orm, _fields
+from . import _conditions, _django_orm, _fields, _other_connections
 from ._joins import (
     Column,
     Condition,
@@ -68,7 +68,7 @@ class Source:
     :param load: Makes the data instead of ``columns``. ``load(connection, ids)`` gets the ids of
         rows that exist, in the column's type, and returns ``{id: data}``. The data may hold
         dataclasses and pydantic models. An id that it leaves out does not exist. It must not leave
-        the connection idle for a minute, and a query through Django's ORM is refused.
+        the connection idle for a minute, and a read through another, or Django's ORM, is refused.
     :param version: Change it whenever ``load`` begins to give other data for the same rows.
     """
 
@@ -146,8 +146,10 @@ class Definition:
         _fields.refuse_django_model(model)
         self.type = type
         self.model = model
-        #: The user's function, which fails if it reads through Django's ORM.
-        self.load: Load | None = load and _django_orm.forbidden(type)(load)
+        #: The user's function, which fails if it reads through a connection of its own.
+        self.load: Load | None = None
+        if load:
+            self.load = _other_connections.forbidden(type, _django_orm.forbidden(type)(load))
         self.version = str(version)
 
         attributes = [*key, *joins, *parts, *(columns or ()), *labels, where]

@@ -2,6 +2,7 @@
 
 import sqlite3
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -410,6 +411,34 @@ def test_a_write_between_uninstall_and_install_reaches_the_caches(db, fleet, qui
 
 
 # Refusals
+
+
+@on("sqlite")
+@pytest.mark.parametrize("way", ["connection", "session", "text"])
+def test_a_load_that_reads_through_another_connection_is_refused(db, memory_connect, way):
+    def load(connection, ids):
+        query = sa.text("SELECT host FROM ports") if way == "text" else sa.select(Port.host)
+        with orm.Session(db.engine) if way == "session" else opened_earlier as other:
+            return dict.fromkeys(ids, other.scalars(query).all())
+
+    db.install().commit(add(Group, id=1))
+    opened_earlier = db.begin()
+    with pytest.raises(ConfigError, match="groups: load reads through another conn.*FROM ports"):
+        sql.publish(memory_connect(), db.engine, groups_loaded_by(load))
+
+
+@on_postgresql
+def test_a_load_may_write_elsewhere_and_other_threads_may_read_meanwhile(db):
+    def load(connection, ids):
+        db.commit(add(Port, id=A).returning(Port.id), "DELETE FROM ports")
+        with ThreadPoolExecutor(1) as application:
+            application.submit(db.commit, sa.select(Port)).result()
+        with orm.Session(connection) as session:
+            return {id: session.get(Group, id).name for id in ids}
+
+    store = db.install().store(groups_loaded_by(load))
+    db.commit(add(Group, id=1, name="web"))
+    assert relayed_data(store) == {"1": "web"}
 
 
 @pytest.mark.parametrize(
