@@ -208,6 +208,10 @@ class Backend(abc.ABC):
         """What keeps an ordinary user from making triggers here. It does not hinder a relay."""
         yield from ()
 
+    def ddl_faults(self, table: sa.Table, tap: Tap) -> Iterator[Fault]:
+        """What the table's metadata shows that triggers made with no connection would miss."""
+        yield from ()
+
     @abc.abstractmethod
     def columns_of(self, connection: sa.Connection, tap: Tap) -> Collection[str]:
         """The names of the columns of the tap's table. There are none if it does not exist."""

@@ -19,6 +19,7 @@ from pyamqprpc._errors import ConfigError
 from . import _checks, _ledger, _taps
 from ._backend import VERSION, Backend, Step
 from ._database import Database, backend_of
+from ._joins import table_of
 from ._revisions import ALL
 from ._rows import Rows
 from ._source import Definition, Source, definitions_of
@@ -40,11 +41,16 @@ def ddl(dialect: sa.Dialect, *sources: Source) -> list[str]:
     both orders, or if one waits for a table that the migration has already altered.
 
     On MariaDB and MySQL they serve only tables that no cascade reaches, since a cascade's trigger
-    needs the rules and the indexes' names from the database itself. There they also note every
-    update, unless the source has ``columns`` or a ``model``.
+    needs the rules and the indexes' names from the database itself. A cascade that the metadata
+    shows is a :class:`~pyamqprpc.ConfigError`, and ``publish`` refuses any other. There they also
+    note every update, unless the source has ``columns`` or a ``model``.
     """
     backend = backend_of(dialect)
-    taps = _taps_by_type(definitions_of(sources), dialect)
+    definitions = definitions_of(sources)
+    taps = _taps_by_type(definitions, dialect)
+    for definition in definitions:
+        for node, tap in _taps.taps_by_node(definition, dialect).items():
+            _checks.refuse(definition.type, backend.ddl_faults(table_of(node.table), tap))
     statements = [*backend.lock_all(taps, ours=False), *backend.create_tables()]
     for type, wanted in taps.items():
         for tap in wanted:

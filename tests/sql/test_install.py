@@ -177,7 +177,7 @@ def test_tables_of_a_newer_version_are_refused_by_every_way_in(db):
         with pytest.raises(ConfigError, match="of version 3, .* only version 2: upgrade pyamqprpc"):
             attempt()
     with pytest.raises(sa.exc.DBAPIError, match="these tables need a newer pyamqprpc"):
-        db.commit(*sql.ddl(db.engine.dialect, groups))
+        db.commit(*sql.ddl(db.engine.dialect, sql.Source("groups", Group.id)))
 
 
 @pytest.mark.parametrize(

@@ -45,9 +45,41 @@ from .models import A, Base, Group, Port, Rule, groups, ports
 on_both_drivers = on(*MYSQL_DRIVERS)
 
 
+def sources_of_tables(**rules):
+    """Like those of the models, but the keys to `groups` have these rules."""
+    tables = sa.MetaData()
+    group = Group.__table__.to_metadata(tables).c
+    rule, port = (model.__table__.to_metadata(tables).c for model in (Rule, Port))
+    for key in [*rule.group_id.foreign_keys, *port.group_id.foreign_keys]:
+        key.constraint.ondelete = rules.get("ondelete")
+        key.constraint.onupdate = rules.get("onupdate")
+    return [
+        sql.Source("ports", port.id, columns=list(port), labels=[port.host, port.group_id]),
+        sql.Source("groups", group.id, parts=[rule.group_id]),
+        sql.Source("hosts", port.id, columns=[port.host]),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("rules", "refused"),
+    [
+        ({"ondelete": "RESTRICT"}, []),
+        ({"ondelete": "cascade"}, ["ports", "groups", "hosts"]),
+        ({"ondelete": "SET NULL"}, ["ports", "groups"]),
+        ({"onupdate": "CASCADE"}, ["ports", "groups"]),
+    ],
+)
+def test_ddl_refuses_a_cascade_that_the_metadata_shows_if_it_changes_resources(rules, refused):
+    message = r"s\.group_id has a cascading key to groups\.id.*call sql\.install"
+    for source in sources_of_tables(**rules):
+        is_refused = source.type in refused
+        with pytest.raises(ConfigError, match=message) if is_refused else contextlib.nullcontext():
+            assert sql.ddl(mysql.dialect(), source)
+
+
 def test_the_statements_of_this_version_stay_as_they_are():
     """Databases hold them. A change needs a new VERSION, and statements that upgrade to it."""
-    text = repr(sql.ddl(mysql.dialect(), ports, groups))
+    text = repr(sql.ddl(mysql.dialect(), *sources_of_tables()[:2]))
     assert (VERSION, hashlib.sha256(text.encode()).hexdigest()[:12]) == (2, "66ed36e82b69")
 
 
@@ -436,8 +468,9 @@ def test_a_column_of_an_odd_kind_hides_no_change_from_a_load(db, type, value):
 def test_the_statements_of_ddl_serve_a_table_that_no_cascade_reaches(db):
     source = sql.Source("groups", Group.id, columns=[Group.name])
     Base.metadata.create_all(db.engine)
+    ports_with_unknown_cascade = sources_of_tables()[0]
     for _ in range(2):
-        db.commit(*sql.ddl(db.engine.dialect, source, ports))
+        db.commit(*sql.ddl(db.engine.dialect, source, ports_with_unknown_cascade))
     store = db.store(source)
     db.commit(add(Group, id=1))
     assert list(relayed(store)) == ["1"]

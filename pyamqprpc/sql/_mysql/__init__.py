@@ -29,7 +29,7 @@ from pyamqprpc.sql._joins import Column, Node, name_of, table_of
 from pyamqprpc.sql._keys import KeyColumns
 from pyamqprpc.sql._taps import Tap, object_name
 
-from . import catalog, errors, triggers, values
+from . import cascades, catalog, errors, triggers, values
 from .lookout import BEGIN_SNAPSHOT, SnapshotLookout
 from .triggers import KEY_TYPE, NEW_NOTE, PROCEDURE, TYPE_TYPE, CascadeWriter, TableWriter, Trigger
 
@@ -301,6 +301,16 @@ class MySQL(HexKeys):
 
     def installer_faults(self, connection: sa.Connection) -> Iterator[Fault]:
         return catalog.installer_faults(connection)
+
+    def ddl_faults(self, table: sa.Table, tap: Tap) -> Iterator[Fault]:
+        for key in table.foreign_key_constraints:
+            for part in key.elements:
+                if cascades.reaches(tap, part.parent.name, key.ondelete, key.onupdate):
+                    cause = (
+                        f"{name_of(part.parent)} has a cascading key to {part.target_fullname}, "
+                        "whose triggers sql.ddl cannot write without the database"
+                    )
+                    yield Fault(cause, "call sql.install(connection, *sources) instead")
 
     def columns_of(self, connection: sa.Connection, tap: Tap) -> Collection[str]:
         if tap.schema and tap.schema != catalog.database(connection):

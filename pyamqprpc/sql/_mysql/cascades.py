@@ -73,6 +73,16 @@ def effects(tap: Tap, keys: Sequence[ForeignKey], table: str, verb: str) -> list
     return found
 
 
+def reaches(tap: Tap, column: str, on_delete: str | None, on_update: str | None) -> bool:
+    """Whether a key on a column of the tapped table can change a resource, by rules in any case."""
+    on_delete = (on_delete or "").upper()
+    on_update = (on_update or "").upper()
+    if on_delete == "CASCADE":
+        return True
+    is_assigned = on_delete in ACTIONS or on_update in ACTIONS
+    return is_assigned and _shows({column: None}, tap.compared)
+
+
 def walk(effects: Sequence[Effect]) -> Iterator[Effect]:
     for effect in effects:
         yield effect
