@@ -242,6 +242,13 @@ class Backend(abc.ABC):
     def storage(self, connection: sa.Connection, type: str, tap: Tap) -> str:
         """Text that changes whenever the tapped rows may have changed with no trigger firing."""
 
+    @abc.abstractmethod
+    def stamp(self, connection: sa.Connection, type: str, taps: Sequence[Tap]) -> object:
+        """A value that changes whenever a tapped table is replaced, or its triggers are.
+
+        Unlike ``storage`` it is one quick query, since snapshots ask for it.
+        """
+
     def lookout(self, dialect: sa.Dialect, new_pool: Callable[[], sa.Pool]) -> Lookout:
         """``new_pool`` gives a pool of one connection, which keeps its transaction between uses."""
         return Lookout()

@@ -69,7 +69,8 @@ class Inspection:
         is_ours = row.definition == transactions.digest
         if not is_ours and not takes_over:
             self._stand_by_unless_vacant(row)
-        self._catch_up()
+        if self._catch_up():
+            _, storage = self.examine()  # The new triggers have changed it.
         must_resync = not is_ours or transactions.went_back
         vigil = self._vigil
         if sighting:
@@ -94,22 +95,6 @@ class Inspection:
         """As the relay closes, vouch for those that have just started, and tell later ones so."""
         if self._roster:
             self.run(is_last=True)
-
-    def report_lost_triggers(self) -> None:
-        """If that is the fault, note ``ALL``, so that other relays check before they answer again.
-
-        Watchers are about to resync, and would otherwise be told of a table that is half restored.
-        """
-        transactions = self._transactions
-        backend = self._database.backend
-        with self._database.connect("checking") as connection:
-            type = transactions.type
-            if any(_checks.trigger_faults(connection, backend, type, transactions.taps)):
-                connection.rollback()
-                backend.begin_write(connection, patient=False)
-                if transactions.ledger.row(connection).definition == transactions.digest:
-                    transactions.ledger.add_notes(connection, [ALL])
-                connection.commit()
 
     def bid_farewell(self) -> None:
         """The last relay that answered has closed, so those that stand by may take over at once."""
@@ -158,19 +143,21 @@ class Inspection:
         if storage != self._joins_checked_under:
             with unless_busy(self._database):
                 transactions.check_joins()
+                transactions.learn_stamp()
                 self._joins_checked_under = storage
         return row, storage
 
-    def _catch_up(self) -> None:
-        """Add the triggers that the tables have come to need. Watchers then resync."""
+    def _catch_up(self) -> bool:
+        """Add any triggers that the tables have come to need, and say so. Watchers then resync."""
         with self._database.connect("checking") as connection:
             if not self._missing_statements(connection):
-                return
+                return False
         with self._writing() as connection:
             statements = self._missing_statements(connection)  # Another relay may have been first.
             if statements:
                 self._database.backend.run_step(connection, statements)
                 self._transactions.ledger.add_notes(connection, [ALL])
+        return True
 
     def _missing_statements(self, connection: sa.Connection) -> list[str]:
         statements = []
@@ -189,11 +176,18 @@ class Inspection:
         if row.definition in ("", transactions.digest):
             return
         self._stand_by_unless_vacant(row)
-        if self._database.backend.relay_may_install:
-            with self._database.connect("checking") as connection:
-                has_fault = any(transactions.faults(connection))
-            if has_fault:
-                install_taps(self._database, transactions.type, transactions.taps)
+        if self._database.backend.relay_may_install and self._has_only_other_triggers():
+            install_taps(self._database, transactions.type, transactions.taps)
+
+    def _has_only_other_triggers(self) -> bool:
+        """If the others are missing too, a restore may be about to make them, and would fail."""
+        type = self._transactions.type
+        backend = self._database.backend
+        with self._database.connect("checking") as connection:
+            if not any(self._transactions.faults(connection)):
+                return False
+            theirs = _ledger.installed_taps(connection, backend, type)
+            return not any(_checks.trigger_faults(connection, backend, type, theirs))
 
     def _stand_by_unless_vacant(self, row: SourceRow) -> None:
         if self._is_vacant(row):
@@ -316,9 +310,6 @@ class Inspector:
         except (ConfigError, Superseded) as error:
             if progress.fault not in ("", str(error)):  # The watchdog reports the first fault.
                 warn("%s", error)
-            if isinstance(error, ConfigError) and not progress.fault:
-                with contextlib.suppress(sa.exc.SQLAlchemyError, Error):
-                    inspection.report_lost_triggers()
             progress.fault = str(error)
         except Exception as error:
             self._has_failed = True

@@ -37,6 +37,10 @@ class Superseded(Unavailable):
     """The database says that relays now publish another definition of the source."""
 
 
+class _ReadAgain(Exception):
+    """The tables pass their check, but may not have done so when the snapshot began."""
+
+
 @dataclass
 class NotedBatch:
     """The state of some noted ids in one snapshot, and the fold that is due once it is sent."""
@@ -57,7 +61,12 @@ class NotedBatch:
 
 
 class Transactions:
-    """Each method is one transaction, on a connection of its own. Any thread may use it."""
+    """Each method is one transaction, on a connection of its own. Any thread may use it.
+
+    Between two inspections a table may be made anew, as by a restore, which fills it before it adds
+    the triggers. So what a snapshot does *not* find is believed only if the tables have the stamp
+    under which they had passed their check before the snapshot began.
+    """
 
     def __init__(self, database: Database, definition: Definition) -> None:
         self.type = definition.type
@@ -70,6 +79,10 @@ class Transactions:
         self.went_back = False
         #: The number of the last fold that this relay committed.
         self._last_fold = 0
+        #: The backend's stamp under which the tables last passed their check. It has none yet.
+        self._checked_stamp = object()
+        #: With joins, rows may be absent even from a resource that is found.
+        self._has_joins = len(definition.tree.nodes) > 1
         self._backend = database.backend
         self._rows = Rows(definition, database.dialect, database.backend)
 
@@ -79,6 +92,11 @@ class Transactions:
 
     def faults(self, connection: sa.Connection) -> Iterator[Fault]:
         return _checks.relay_faults(connection, self._backend, self.type, self.taps)
+
+    def learn_stamp(self) -> None:
+        """Do ahead of time what would otherwise make a snapshot read twice."""
+        with self.database.connect("checking") as connection, contextlib.suppress(_ReadAgain):
+            self._confirm_tables(connection, self._checked_stamp)
 
     def check_joins(self) -> None:
         with self._snapshot("checking") as connection:
@@ -107,10 +125,16 @@ class Transactions:
             revisions = {id: counts.revision(keys[id]) for id in possible}
             return list(self._rows.read(connection, revisions))
 
-        return self._answer(keys.values(), read)
+        def may_lack_rows(found: list[Resource]) -> bool:
+            return self._has_joins or len(found) < len(keys)
+
+        return self._answer(keys.values(), read, may_lack_rows)
 
     def list_ids(self, /, **label: str) -> list[str]:
-        return self._answer([], lambda connection, _: self._rows.list_ids(connection, label))
+        def read(connection: sa.Connection, counts: Counts) -> list[str]:
+            return self._rows.list_ids(connection, label)
+
+        return self._answer([], read, may_lack_rows=lambda ids: True)
 
     def read_batch(
         self,
@@ -125,6 +149,12 @@ class Transactions:
         """
         limit = BATCH if limit is None else limit
         after = after or Position(horizon - 1, ALL)
+        while True:
+            with contextlib.suppress(_ReadAgain):
+                return self._read_batch(after, limit, unfolded)
+
+    def _read_batch(self, after: Position, limit: int, unfolded: Fold | None) -> NotedBatch:
+        checked_stamp = self._checked_stamp
         with self._snapshot("relaying") as connection:
             counts, _, resume = self._ours(self.ledger.read_notes, connection, after, limit)
             batch = NotedBatch(resume=resume)
@@ -135,6 +165,8 @@ class Transactions:
             if any(counts.notes.values()):
                 fold = self._fill(connection, batch, counts)
                 batch.fold = batch.fold.followed_by(fold) if batch.fold else fold
+                if batch.deleted or self._has_joins:
+                    self._confirm_tables(connection, checked_stamp)
         return batch
 
     def fold(self, fold: Fold) -> bool:
@@ -164,13 +196,24 @@ class Transactions:
         return reading
 
     def _check_if_in_doubt(self, connection: sa.Connection, counts: Counts) -> None:
-        """A note for ``ALL`` may mean that the tables cannot be trusted.
-
-        A trigger whose column has gone leaves one, and so does a relay that finds triggers missing.
-        """
+        """A note for ``ALL`` may come from a trigger whose column has gone."""
         if counts.notes[ALL]:
             self._backend.plan_as_usual(connection)
             self.check(connection)
+
+    def _confirm_tables(self, connection: sa.Connection, checked_stamp: object) -> None:
+        """Raise unless the tables that the snapshot has read are the checked ones.
+
+        It comes after the reads, since on MariaDB only a read keeps a table from being replaced.
+        """
+        stamp = self._backend.stamp(connection, self.type, self.taps)
+        if stamp == checked_stamp:
+            return
+        self._backend.plan_as_usual(connection)
+        self.check(connection)
+        if stamp == self._backend.stamp(connection, self.type, self.taps):
+            self._checked_stamp = stamp
+        raise _ReadAgain
 
     def _compare_folds(self, found: int, expected: int) -> None:
         if found < expected:
@@ -183,7 +226,12 @@ class Transactions:
             self._backend.begin_snapshot(connection, self.taps)
             yield connection
 
-    def _answer(self, keys: Collection[str], read: Callable[[sa.Connection, Counts], T]) -> T:
+    def _answer(
+        self,
+        keys: Collection[str],
+        read: Callable[[sa.Connection, Counts], T],
+        may_lack_rows: Callable[[T], bool],
+    ) -> T:
         """Run ``read`` in a snapshot, with the counts of these keys.
 
         A snapshot gives up on a lock almost at once, so it waits here, holding none.
@@ -191,11 +239,17 @@ class Transactions:
         deadline = monotonic() + LOCK_PATIENCE
         while True:
             counts = None
+            checked_stamp = self._checked_stamp
             try:
                 with self._snapshot("answering") as connection:
                     counts = self._ours(self.ledger.read_keys, connection, keys).counts
                     self._check_if_in_doubt(connection, counts)
-                    return read(connection, counts)
+                    answer = read(connection, counts)
+                    if may_lack_rows(answer):
+                        self._confirm_tables(connection, checked_stamp)
+                    return answer
+            except _ReadAgain:
+                continue
             except sa.exc.DBAPIError as error:
                 if is_outage(error):
                     reason = f"{self.type}: the database is out of reach: {describe(error)}"

@@ -27,7 +27,7 @@ from .kit import (
     relayed,
     relayed_data,
 )
-from .models import A, Group, Port, Rule, groups, groups_loaded_by, load_groups, ports
+from .models import A, Group, Port, groups, groups_loaded_by, load_groups, ports
 
 # Quiet writes
 
@@ -248,19 +248,6 @@ def test_a_database_that_is_restored_under_a_relay_causes_a_resync(db, fleet, qu
             wait_until(lambda: watch.snapshot() and db.count("notes") == 0)
             backup.backup(live)
         wait_until(lambda: not watch.snapshot())
-
-
-def test_once_a_relay_finds_a_table_made_anew_no_other_answers_from_it(db, fleet, quick_checks):
-    """A restore drops each table, makes it, fills it, and only then adds the triggers."""
-    unaware = db.store(groups)
-    fleet.relay(groups)
-    watch = fleet.watch("groups")
-    db.commit("DROP TABLE rules")
-    Rule.__table__.create(db.engine)
-    wait_until(lambda: not watch.synced)
-    for answer in (unaware.list_ids, lambda: unaware.fetch(["1"])):
-        with pytest.raises(ConfigError, match="triggers are missing"):
-            answer()
 
 
 @on("sqlite")

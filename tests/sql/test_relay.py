@@ -284,7 +284,7 @@ def test_triggers_that_vanish_under_a_relay_show_as_lag_and_put_watches_out_of_s
     db.commit("DROP TABLE rules")
     Rule.__table__.create(db.engine)
     wait_until(lambda: not watch.synced)
-    assert (watch.wait_synced(0.3), other.synced) == (False, True)
+    assert (watch.wait_synced(0.3), other.wait_synced()) == (False, True)
     wait_until(
         lambda: fleet.gauge("lag_seconds") > 0.1 and fleet.gauge("lag_seconds", "ports") == 0
     )

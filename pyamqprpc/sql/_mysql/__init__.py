@@ -362,6 +362,10 @@ class MySQL(HexKeys):
         parts += [column[:4] for column in catalog.columns(connection, tap.table)]
         return repr(parts)
 
+    def stamp(self, connection: sa.Connection, type: str, taps: Sequence[Tap]) -> object:
+        tables = sorted({tap.table for tap in taps})
+        return catalog.trigger_times(connection, tables, object_name(type))
+
     def lookout(self, dialect: sa.Dialect, new_pool: Callable[[], sa.Pool]) -> Lookout:
         return SnapshotLookout(new_pool, dialect.loaded_dbapi.Error)
 

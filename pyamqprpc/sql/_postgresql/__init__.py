@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from pyamqprpc.sql._backend import Backend, Fault, Step, Waiting, parsed, query, run
 from pyamqprpc.sql._joins import Column
-from pyamqprpc.sql._taps import Tap
+from pyamqprpc.sql._taps import Tap, object_name
 
 from . import catalog, ddl, drivers
 
@@ -151,6 +151,10 @@ class PostgreSQL(Backend):
 
     def storage(self, connection: sa.Connection, type: str, tap: Tap) -> str:
         return catalog.storage(connection, self.table_of(tap), tap.name(type), tap)
+
+    def stamp(self, connection: sa.Connection, type: str, taps: Sequence[Tap]) -> object:
+        tables = [self.table_of(tap) for tap in taps]
+        return catalog.trigger_versions(connection, tables, object_name(type))
 
     def wait_for_notes(
         self, connection: sa.Connection, horizons: Mapping[str, int], seconds: float, step: float

@@ -5,7 +5,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from pyamqprpc.sql._backend import OUR_TABLES, Fault
+from pyamqprpc.sql._backend import OUR_TABLES, Fault, parsed
 from pyamqprpc.sql._taps import Tap
 
 OLDEST_VERSION = 13
@@ -154,6 +154,16 @@ def storage(connection: sa.Connection, table: str, name: str, tap: Tap) -> str:
     values = {"is_whole": tap.compared is None, "columns": list(tap.columns)}
     [(found,)] = _rows(connection, text, table=table, name=name, **values)
     return str(found)
+
+
+def trigger_versions(connection: sa.Connection, tables: Sequence[str], prefix: str) -> object:
+    """The ``oid`` and ``xmin`` of those triggers of the tables whose names have this prefix."""
+    values = {f"table_{number}": table for number, table in enumerate(tables)}
+    oids = ", ".join(f"to_regclass(:{name})" for name in values)
+    text = f"""
+        SELECT string_agg(concat(oid, '/', xmin), ' ' ORDER BY oid) FROM pg_trigger
+        WHERE tgrelid IN ({oids}) AND starts_with(tgname, :prefix)"""
+    return connection.scalar(parsed(text), {"prefix": prefix, **values})
 
 
 def _rows(connection: sa.Connection, text: str, **values: object) -> Sequence[sa.Row[Any]]:

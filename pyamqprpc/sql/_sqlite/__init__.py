@@ -274,9 +274,15 @@ class SQLite(HexKeys):
                 yield Fault(cause, "use RAISE(ABORT), or RAISE(IGNORE) in a BEFORE trigger")
 
     def storage(self, connection: sa.Connection, type: str, tap: Tap) -> str:
-        """A table that is made anew loses its triggers, so only its columns can change unseen."""
+        """Only the schema's version shows a table that was made anew with the same triggers.
+
+        The table's statement tells apart two files that happen to have one version.
+        """
         text = f"SELECT sql FROM sqlite_master WHERE {self._is_table(tap)}"
-        return str(query(connection, text).scalar())
+        return f"{self.stamp(connection, type, [tap])} {query(connection, text).scalar()}"
+
+    def stamp(self, connection: sa.Connection, type: str, taps: Sequence[Tap]) -> object:
+        return query(connection, "PRAGMA schema_version").scalar()
 
     def _is_table(self, tap: Tap) -> str:
         return f"type = 'table' AND name = ({self.literal(tap.table)}) COLLATE NOCASE"
