@@ -135,7 +135,8 @@ def as_join(given: object) -> Join:
         )
     if len({column.table for pair in join.pairs for column in pair}) != 2:
         raise ConfigError(
-            f"the join {given} must tie exactly two tables; use an alias to join a table to itself"
+            f"the join {given} must tie exactly two tables. Make one join for each new table, and "
+            "use an alias to join a table to itself"
         )
     return join
 

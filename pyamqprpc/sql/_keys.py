@@ -17,6 +17,7 @@ from sqlalchemy.dialects.postgresql import DOMAIN
 from sqlalchemy.types import TypeEngine, UserDefinedType
 
 from pyamqprpc._errors import ConfigError
+from pyamqprpc._push.resource import split_id
 
 from ._joins import Column, Condition, name_of
 
@@ -175,7 +176,7 @@ class KeyColumns:
         """The parts of a key or an id, or ``None`` if ``joined`` would not spell them so."""
         if len(self._parts) == 1:
             return [text]
-        parts = [part.replace("%2F", "/").replace("%25", "%") for part in text.split("/")]
+        parts = list(split_id(text))
         if len(parts) != len(self._parts) or joined(parts) != text:
             return None
         return parts

@@ -321,6 +321,8 @@ class Rows:
             is_record = not self._definition.load or type(data) is dict
             if not is_record:
                 return EncodedData(*self._converter.encode_text(data, what))
+            if self._definition.load:
+                self._refuse_renamed_fields(data)
             record = encoded_plain(data) if is_json else encoded(data, what)
             instance = self._converter.load_text(record.text, what, record.unset)
             if record.unset and not self._definition.load:
@@ -328,6 +330,15 @@ class Rows:
             return EncodedData(*self._converter.encode_text(instance, what))
         except ValueError as error:
             raise EncodeError(f"{what} cannot be sent: {error}") from error
+
+    def _refuse_renamed_fields(self, record: Any) -> None:
+        """The model would drop such a value, and might put the field's default in its place."""
+        for name, key in self._definition.renamed_fields.items():
+            if name in record and key not in record:
+                raise ConfigError(
+                    f"{self._definition.type}: load gives {name!r}, which the model reads under "
+                    f"the name {key!r}. Use that name, or return instances of the model"
+                )
 
 
 def _records(ids: list[str], columns: Mapping[str, Sequence[Any]]) -> Iterator[tuple[str, Any]]:

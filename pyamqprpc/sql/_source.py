@@ -40,9 +40,9 @@ class Source:
     :param type: The name that watchers use.
     :param id: The table's primary key, or another unique column: text, an integer or a UUID. A
         tuple of such columns is a composite key. Its id is the parts joined by ``/``, with ``%``
-        and ``/`` in them as ``%25`` and ``%2F``. A watch also takes it as a tuple, but always gives
-        that text. ``load`` gets tuples. A row is not published if its id is empty, is over 255
-        bytes, or on SQLite has a NUL.
+        and ``/`` in them as ``%25`` and ``%2F``. A watch also takes it as a tuple, and gives that
+        text, whose parts are in ``id_parts``. ``load`` gets tuples. A row is not published if its
+        id is empty, is over 255 bytes, or on SQLite has a NUL.
     :param joins: Each brings in one more table by equal columns of those types, as in
         ``Port.network_id == Network.id``, with ``and_`` for several. An alias joins a table twice.
         A join is to-one if the new table's side is unique in its metadata, and otherwise to-many.
@@ -64,7 +64,8 @@ class Source:
         columns of the table and of to-one joins with each other and with constants. An attribute
         of an ORM subclass brings that class's condition by itself.
     :param model: The class of the data. With no ``columns`` or ``load``, its fields name the
-        table's own columns, as the database calls them.
+        table's own columns, as the database calls them. Each column must feed a field, under the
+        field's alias or encoded name if it has one.
     :param load: Makes the data instead of ``columns``. ``load(connection, ids)`` gets the ids of
         rows that exist, in the column's type, and returns ``{id: data}``. The data may hold
         dataclasses and pydantic models. An id that it leaves out does not exist. It must not leave
@@ -179,8 +180,13 @@ class Definition:
         #: The columns of the data. It is ``None`` if ``load`` makes the data, or nothing does.
         self.columns = None if columns is None else self._named("columns", columns)
         self.labels = self._named("labels", labels)
-        if model is not None and self.columns is not None:
-            self._refuse_missing_fields([named.name for named in self.columns])
+        #: The model's fields that a record must name otherwise than their attributes, and how.
+        self.renamed_fields: dict[str, str] = {}
+        if model is not None:
+            fields = _fields.ModelFields(model)
+            self.renamed_fields = fields.renamed
+            if self.columns is not None:
+                fields.refuse_misfit({named.name: named.node.is_many for named in self.columns})
 
     @property
     def digest(self) -> str:
@@ -256,13 +262,6 @@ class Definition:
         if not any(condition.compare(other) for other in known):
             known.append(condition)
 
-    def _refuse_missing_fields(self, names: list[str]) -> None:
-        if missing := _fields.missing_from(names, self.model):
-            raise ConfigError(
-                f"the model requires {', '.join(map(repr, missing))}, which columns lacks. Add a "
-                f"column, rename one with .label({missing[0]!r}), or give the field a default"
-            )
-
     def _columns_of_model(self) -> list[Any]:
         table = self.tree.root.table
         by_name = {str(column.name): column for column in table.c}
@@ -279,7 +278,8 @@ class Definition:
 
 def _as_list(what: str, given: object) -> list[Any]:
     if isinstance(given, (str, sa.ClauseElement)) or not isinstance(given, Iterable):
-        raise ConfigError(f"{what} must be a list, not {given!r:.80}")
+        shown = str(given) if isinstance(given, sa.ClauseElement) else given
+        raise ConfigError(f"{what} must be a list, not {shown!r:.80}")
     return list(given)
 
 

@@ -1,7 +1,9 @@
 """The forms of a source: joins, conditions, models, composite keys and ORM subclasses."""
 
+import contextlib
 import dataclasses
 import datetime
+from typing import Any, Generic, TypeVar
 
 import msgspec
 import pydantic
@@ -13,6 +15,8 @@ from pyamqprpc import ConfigError, sql
 from tests.kit import wait_until
 
 from .kit import add, asks_for_resync, data_of, on, on_postgresql, relayed, relayed_data
+
+T = TypeVar("T")
 
 
 class Base(orm.DeclarativeBase):
@@ -220,6 +224,76 @@ def test_a_field_that_the_model_requires_and_columns_lacks_is_refused(model):
     sql.Source("nics", Nic.id, model=model, columns=[Nic.seen, Nic.network_id.label("mac")])
 
 
+class CamelStruct(msgspec.Struct, rename="camel"):
+    network_id: str = "default"
+
+
+class CamelModel(pydantic.BaseModel):
+    network_id: str = pydantic.Field("default", alias="networkId")
+
+
+@pydantic.dataclasses.dataclass
+class CamelDataclass:
+    network_id: str = pydantic.Field("default", alias="networkId")
+
+
+@on("sqlite")
+@pytest.mark.parametrize("model", [CamelStruct, CamelModel, CamelDataclass])
+def test_a_renamed_field_gets_its_value_or_is_refused_and_never_takes_its_default(db, model):
+    def load(connection, ids):
+        return {id: {"network_id": "blue"} for id in ids}
+
+    with pytest.raises(ConfigError, match=r"'network_id' under the .*\.label\('networkId'\)"):
+        sql.Source("nics", Nic.id, model=model, columns=[Nic.network_id])
+    columns = [Nic.network_id.label("networkId")]
+    store = store_of(db, sql.Source("nics", Nic.id, model=model, columns=columns))
+    db.commit(add(Nic, id=1, network_id="blue"))
+    assert relayed_data(store) == {"1": {"networkId": "blue"}}
+    with pytest.raises(ConfigError, match="load gives 'network_id', .* the name 'networkId'"):
+        store_of(db, sql.Source("nics", Nic.id, model=model, load=load)).fetch(["1"])
+
+
+@pytest.mark.parametrize("model", [NicInfo, NicModel, NicStruct])
+def test_a_column_that_feeds_no_field_is_refused(model):
+    with pytest.raises(ConfigError, match="the column 'up' feeds no field of the model"):
+        sql.Source("nics", Nic.id, model=model, columns=[Nic.mac, Nic.seen, Nic.up])
+
+
+@pytest.mark.parametrize("annotation", [str, str | int | None, list[str], str | list[str], Any])
+@pytest.mark.parametrize("make", [dataclasses.make_dataclass, msgspec.defstruct])
+def test_a_field_behind_a_to_many_join_must_take_a_list(make, annotation):
+    join = (Member.nic_id == Nic.id) & (Member.team == "a")
+    model = make("Info", [("team", annotation)])
+    refusal = pytest.raises(ConfigError, match="'team' comes through a to-many join")
+    with refusal if annotation in (str, str | int | None) else contextlib.nullcontext():
+        assert sql.Source("nics", Nic.id, joins=[join], columns=[Member.team], model=model)
+
+
+class GenericStruct(msgspec.Struct, Generic[T]):
+    mac: T
+
+
+@dataclasses.dataclass
+class GenericInfo(Generic[T]):
+    mac: T
+
+
+@on("sqlite")
+@pytest.mark.parametrize("model", [GenericStruct[str], GenericInfo[str]])
+def test_the_fields_of_a_generic_model_name_the_columns(db, model):
+    store = store_of(db, sql.Source("nics", Nic.id, model=model))
+    db.commit(add(Nic, id=1, mac="m"))
+    assert relayed_data(store) == {"1": {"mac": "m"}}
+
+
+class ByEitherName(pydantic.BaseModel, populate_by_name=True):
+    mac: str = pydantic.Field(alias="address")
+
+
+class Open(pydantic.BaseModel, extra="allow"):
+    pass
+
+
 class Aliased(pydantic.BaseModel):
     address: str = pydantic.Field(validation_alias="mac")
     name: str = pydantic.Field(validation_alias=pydantic.AliasChoices("label", "mac"))
@@ -235,7 +309,7 @@ class Completed(pydantic.BaseModel):
         return {"speed": 0, **data}
 
 
-@pytest.mark.parametrize("model", [Aliased, Completed, dict[str, str]])
+@pytest.mark.parametrize("model", [Aliased, ByEitherName, Open, Completed, dict[str, str]])
 def test_a_field_that_the_model_fills_in_another_way_needs_no_column(model):
     source = sql.Source("nics", Nic.id, model=model, columns=[Nic.mac])
     assert [named.name for named in source.definition.columns] == ["mac"]
@@ -325,11 +399,11 @@ def test_a_join_matches_as_the_database_does_and_ids_and_labels_stay_exact(db):
         ({"joins": [Member.nic_id == 1]}, "a join must be equal columns"),
         ({"joins": [TO_NETWORK & Nic.up]}, "brings in networks has a condition on nics.up"),
         ({"joins": [TO_NETWORK & (Network.mtu > Nic.id)]}, "has a condition on nics.id"),
-        ({"joins": [TO_NETWORK & (Network.mtu == Member.nic_id)]}, "exactly two tables"),
+        ({"joins": [TO_NETWORK & (Network.mtu == Member.nic_id)]}, "one join for each new table"),
         ({"joins": [TO_NETWORK & sa.text("mtu > 0")]}, "a join holds the SQL text"),
         ({"joins": [TO_NETWORK & (Network.mtu > sa.func.random())]}, "a join holds the function"),
         ({"columns": [(Nic.id + 1).label("next")]}, r"the expression 'nics.id \+ .* in load"),
-        ({"joins": TO_NETWORK}, "joins must be a list"),
+        ({"joins": TO_NETWORK}, "joins must be a list, not 'nics.network_id = networks.id'"),
         ({"joins": [Nic.id == Nic.id]}, "use an alias"),
         ({"joins": [Member.nic_id == Binding.nic_id]}, "is not tied to nics"),
         ({"joins": [TO_NETWORK, Nic.mac == Network.id]}, "brings in no new table"),
