@@ -90,7 +90,7 @@ def test_triggers_for_no_columns_serve_any_and_those_for_others_are_refused(db):
 
 @on("sqlite")
 def test_caches_follow_a_new_definition_and_return_to_the_old_if_it_goes(
-    db, fleet, amqp_connect, quick_checks
+    db, fleet, amqp_connect, quick_checks, monkeypatch
 ):
     db.commit(add(Group, id=1))
     fleet.relay(groups)
@@ -99,6 +99,7 @@ def test_caches_follow_a_new_definition_and_return_to_the_old_if_it_goes(
     newer = sql.Source("groups", Group.id, load=lambda _, ids: dict.fromkeys(ids, 2), version="2")
     with fleet.relay(newer, bus=amqp_connect()):
         wait_until(lambda: watch.synced and data_of(watch) == {"1": 2})
+    monkeypatch.setattr(_inspector, "TAKE_OVER_AFTER", 1)
     wait_until(lambda: watch.synced and data_of(watch) == old_data)
 
 
@@ -349,7 +350,7 @@ def test_a_change_of_a_composite_type_within_a_column_causes_a_resync(db):
 
 
 @on("psycopg", "sqlite")
-def test_a_relay_that_returns_puts_its_own_triggers_back(db, fleet, quick_checks):
+def test_a_relay_that_returns_puts_its_own_triggers_back(db, fleet, quick_checks, monkeypatch):
     wide = sql.Source("groups", Group.id, columns=[Group.id, Group.name])
     narrow = sql.Source("groups", Group.id, columns=[Group.id])
     db.commit(add(Group, id=1))
@@ -360,6 +361,7 @@ def test_a_relay_that_returns_puts_its_own_triggers_back(db, fleet, quick_checks
     with fleet.relay(narrow):
         wait_until(lambda: data_of(watch) == {"1": {"id": 1}})
         db.commit("UPDATE groups SET name = 'unnoted'")
+    monkeypatch.setattr(_inspector, "TAKE_OVER_AFTER", 1)
     wait_until(lambda: data_of(watch) == {"1": {"id": 1, "name": "unnoted"}} and watch.synced)
     db.check(wide)
 

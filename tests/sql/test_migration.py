@@ -19,7 +19,9 @@ from .kit import add, asks_for_resync, not_on_mariadb, on, on_postgresql, relaye
 from .models import Base, Group, Rule, groups, ports
 
 # The start of a query for the processes that have been waiting for a lock since some time.
-WAITERS_SINCE = "SELECT 1 FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND now() >"
+WAITERS_SINCE = (
+    "SELECT 1 FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND clock_timestamp() >"
+)
 
 # It leaves folded revisions, a floor and pending notes, and prints each group's revision.
 RELEASE_0_2_0 = """
@@ -159,11 +161,14 @@ def test_install_gives_way_and_in_the_end_says_what_it_waited_for(db, monkeypatc
     Base.metadata.create_all(db.engine)
     db.commit(add(Group, id=1))
     db.begin("SET LOCAL application_name = report", add(Rule, port=1, group_id=1))
-    with ThreadPoolExecutor() as pool:
+    # It holds no lock between two statements, so a slow test never keeps the installer waiting.
+    options = {"options": "-c lock_timeout=900"}
+    engine = db.new_engine(isolation_level="AUTOCOMMIT", connect_args=options)
+    with engine.connect() as writer, ThreadPoolExecutor() as pool:
         installing = pool.submit(install)
         while not installing.done():
-            db.commit("SET LOCAL lock_timeout = 900", "UPDATE groups SET name = ''")
-            db.commit("SET LOCAL lock_timeout = 900", "DELETE FROM rules WHERE port = 2")
+            writer.exec_driver_sql("UPDATE groups SET name = ''")
+            writer.exec_driver_sql("DELETE FROM rules WHERE port = 2")
             time.sleep(0.01)
     with pytest.raises(ConfigError, match=r"on the table rules, .* by process \d+ \(.*report\)"):
         installing.result()

@@ -37,6 +37,12 @@ def relay_threads():
     return [each.name for each in threading.enumerate() if each.name.startswith("pyamqprpc-relay")]
 
 
+@pytest.fixture
+def no_earlier_relay():
+    """The threads of a relay that an earlier test closed in a hurry may still be ending."""
+    wait_until(lambda: not relay_threads())
+
+
 @on_each_driver
 def test_commits_reach_watches_by_id_by_label_and_of_everything(db, fleet):
     db.commit(add(Port, id=A, host="h1"), add(Port, id=B, host="h2"))
@@ -109,7 +115,7 @@ def test_notes_wait_until_the_broker_confirms_and_hold_no_transaction(db, fleet,
     watch = fleet.watch("groups", 1)
     amqp_link.silence()
     db.commit(add(Group, id=1), add(Rule, port=80, group_id=1))
-    wait_until(lambda: fleet.gauge("lag_seconds") > 0.3)
+    wait_until(lambda: fleet.gauge("lag_seconds") > 0.3 and fleet.gauge("backlog") > 1)
     assert (db.count("notes"), fleet.gauge("backlog"), fleet.gauge("backlog", "ports")) == (2, 2, 0)
     wait_until(lambda: set(db.commit(CONNECTIONS)) == {("idle",)})
     amqp_link.restore()
@@ -233,10 +239,12 @@ def test_a_locked_table_holds_up_only_its_own_source(db, fleet):
 
 @on_postgresql
 def test_a_relay_that_freezes_in_a_fold_stops_no_other(db, fleet, monkeypatch):
-    monkeypatch.setattr(_postgresql, "FOLD_IDLE_LIMIT", 0.3)
     frozen = db.new_engine().connect()
-    _postgresql.PostgreSQL().begin_write(frozen, patient=False)
+    # The limit comes last and only here, lest it end a transaction that is merely slow.
     frozen.execute(sa.text("UPDATE pyamqprpc.sources SET folds = folds + 1"))
+    with monkeypatch.context() as patch:
+        patch.setattr(_postgresql, "FOLD_IDLE_LIMIT", 0.3)
+        _postgresql.PostgreSQL().begin_write(frozen, patient=False)
     fleet.relay()
     db.commit(add(Group, id=1))
     wait_until(lambda: db.count("notes") == 0)
@@ -341,7 +349,9 @@ def test_a_fetch_that_middleware_refuses_as_expected_logs_no_traceback(db, memor
 
 
 @on_sqlite
-def test_publish_refuses_missing_triggers_and_bad_options_and_leaves_nothing(db, fleet):
+def test_publish_refuses_missing_triggers_and_bad_options_and_leaves_nothing(
+    db, fleet, no_earlier_relay
+):
     with pytest.raises(ConfigError, match="rules: its triggers are missing"):
         fleet.relay(ports, sql.Source("rules", Rule.port, columns=[]))
     with pytest.raises(ConfigError, match="ports: say what to publish with columns=, model= or"):
@@ -355,7 +365,7 @@ def test_publish_refuses_missing_triggers_and_bad_options_and_leaves_nothing(db,
 
 @on_postgresql
 @pytest.mark.parametrize("closed", ["relay", "bus"])
-def test_closing_ends_threads_connections_and_gauges(db, fleet, closed):
+def test_closing_ends_threads_connections_and_gauges(db, fleet, no_earlier_relay, closed):
     relay = fleet.relay(engine=named_engine(db))
     fleet.watch("groups", 1)
     assert len(relay_threads()) == 5

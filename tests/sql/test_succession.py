@@ -15,15 +15,10 @@ WIDE = sql.Source("groups", Group.id, columns=[Group.id, Group.name])
 NARROW = sql.Source("groups", Group.id, columns=[Group.id])
 
 
-@pytest.fixture
-def no_challenge_ends(monkeypatch, quick_checks):
-    monkeypatch.setattr(_inspector, "TAKE_OVER_AFTER", 600)
-
-
 @pytest.mark.parametrize("closes_bus", [False, True])
 @on("sqlite", "pymysql")
 def test_a_clean_close_of_the_last_relay_hands_over_at_once_and_is_logged(
-    db, fleet, amqp_connect, no_challenge_ends, caplog, closes_bus
+    db, fleet, amqp_connect, quick_checks, caplog, closes_bus
 ):
     db.commit(add(Group, id=1))
     fleet.relay(WIDE)

@@ -175,6 +175,13 @@ def test_lost_connections_and_a_restart_cause_no_resync_beside_another_relay(
         wait_until(lambda: len(tokens()) == count and tokens() != other_than)
         return tokens()
 
+    def await_a_post_of_each_relay():
+        def posts():
+            return set(db.commit("SELECT relay, posted_at FROM pyamqprpc_roster"))
+
+        earlier = posts()
+        wait_until(lambda: earlier.isdisjoint(posts()))
+
     db.commit(add(Group, id=1), add(Rule, port=80, group_id=1))
     first = fleet.relay(groups)
     watch = fleet.watch("groups")
@@ -183,6 +190,9 @@ def test_lost_connections_and_a_restart_cause_no_resync_beside_another_relay(
     fleet.relay(groups, bus=amqp_connect(), engine=db.new_engine())
     tokens = await_sound_relays(2)
     mariadb.disconnect_clients("relay")
+    # Each lost connection may be a gap of its own, and a whole look after the last finds them all.
+    for _ in range(2):
+        await_a_post_of_each_relay()
     await_sound_relays(2, other_than=tokens)
     first.close()
     fleet.relay(groups)
