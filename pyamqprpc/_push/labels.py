@@ -55,7 +55,7 @@ Subscription = str | LabelSet
 
 
 def as_label(name: object, value: object) -> str:
-    return f"{_name(name)}={_text(name, value)}"
+    return f"{checked_name(name)}={_text(name, value)}"
 
 
 def by_name(given: object) -> dict[str, tuple[str, ...]]:
@@ -73,9 +73,9 @@ def by_name(given: object) -> dict[str, tuple[str, ...]]:
             if isinstance(values, (set, frozenset)):
                 texts.sort()
             if texts:
-                labels[_name(name)] = tuple(dict.fromkeys(texts))
+                labels[checked_name(name)] = tuple(dict.fromkeys(texts))
         elif values is not None:
-            labels[_name(name)] = (_text(name, values),)
+            labels[checked_name(name)] = (_text(name, values),)
     return labels
 
 
@@ -95,7 +95,7 @@ def unflatten(labels: Labels) -> dict[str, tuple[str, ...]]:
     return {name: tuple(values) for name, values in grouped.items()}
 
 
-def _name(name: object) -> str:
+def checked_name(name: object) -> str:
     if not isinstance(name, str) or not name or "=" in name:
         raise EncodeError(f"a label's name must be text without '=', not {name!r:.80}")
     return name if type(name) is str else str.__str__(name)

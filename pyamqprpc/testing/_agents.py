@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import Any, Generic, overload
 
 from pyamqprpc._bus.bus import Bus, make_codec, watch_group_of
-from pyamqprpc._errors import ConfigError
-from pyamqprpc._push.labels import GivenLabel, as_label
+from pyamqprpc._errors import ConfigError, EncodeError
+from pyamqprpc._push.labels import GivenLabel, as_label, checked_name
 from pyamqprpc._push.resource import Data, Id, Resource, Value, as_id
 from pyamqprpc._push.watching import group
 
@@ -18,8 +18,9 @@ class FakeSource(Generic[Data]):
     Any thread may use it, a handler too. It closes with its bus.
 
     :param model: The class of each resource's ``data``, if that is not plain JSON.
-    :param labels: The names of the real source's labels. With them, ``put`` refuses any other name,
-        and a watch that subscribes by one is not ``synced``. Without them, it takes any name.
+    :param labels: The names of the real source's labels. Without them, it takes any name. With
+        them, ``put`` refuses an unknown name, and a watch whose subscription begins with one is not
+        ``synced``. No source sees a subscription's later labels, so there it just matches nothing.
     """
 
     @overload
@@ -33,11 +34,9 @@ class FakeSource(Generic[Data]):
     def __init__(
         self, bus: Bus, type: str, *, model: Any = None, labels: Iterable[str] | None = None
     ) -> None:
-        if isinstance(labels, str):
-            raise ConfigError(f"labels must be a list of names, not {labels!r:.80}")
         self._type = type
         # The names that a label may have, or `None` if any will do.
-        self._label_names = None if labels is None else list(labels)
+        self._label_names = None if labels is None else _checked_names(labels)
         self._codec = make_codec(type, model)
         # The lock guards the values and the revisions.
         self._lock = threading.Lock()
@@ -84,6 +83,15 @@ class FakeSource(Generic[Data]):
                 raise ConfigError(
                     f"{self._type} has no label {name!r:.80}; its labels are: {known}"
                 )
+
+
+def _checked_names(labels: object) -> list[str]:
+    if isinstance(labels, str) or not isinstance(labels, Iterable):
+        raise ConfigError(f"labels must be a list of names, not {labels!r:.80}")
+    try:
+        return [checked_name(name) for name in labels]
+    except EncodeError as error:
+        raise ConfigError(f"labels: {error}") from None
 
 
 def wait_for_rest(bus: Bus, *, timeout: float = 10, skip: float = 0) -> None:
