@@ -253,4 +253,5 @@ def lifecycle_of(bus: Bus) -> Lifecycle:
 
 def watch_group_of(bus: Bus) -> WatchGroup:
     """The watches that a bus has in this process, for the library's own layers above it."""
-    return bus._watch_groups.setdefault(bus._lifecycle.io(), WatchGroup())
+    lifecycle = bus._lifecycle
+    return bus._watch_groups.setdefault(lifecycle.io(), WatchGroup(lifecycle.is_closing))

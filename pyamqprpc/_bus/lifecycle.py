@@ -93,6 +93,10 @@ class Lifecycle:
         forks.check()
         return self._started is not None and self._started.io.connection is not None
 
+    def is_closing(self) -> bool:
+        """Whether a close of the bus has begun, or has even ended."""
+        return self._state != "open"
+
     def require(self, *states: State) -> None:
         """Raise ``Closed`` unless the bus is in one of these states."""
         forks.check()

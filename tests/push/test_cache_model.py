@@ -268,7 +268,7 @@ class World(RuleBasedStateMachine):
         else:
             held = self.replayed.pop(change.id, None)
             assert change.old == held or (held is None and change.id in self.unsubscribed)
-            assert change.old != change.new or change.attempts
+            assert change.old != change.new or change.raised
             if change.new and not self.handling_is_unsubscribed:
                 self.replayed[change.id] = change.new
             self.rules.succeeded(self.work, self.now)

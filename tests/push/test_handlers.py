@@ -19,6 +19,7 @@ from pyamqprpc import (
     NotSubscribed,
     Retry,
     current_run,
+    rpc,
 )
 from pyamqprpc.testing import FakeSource
 from tests.kit import metric, wait_until
@@ -807,10 +808,69 @@ def test_a_run_can_learn_that_its_resource_has_left(bus, how):
     if how == "back again":
         again = rows.put("j", 1, runner="r1")
         wait_until(watch.snapshot)
+        assert run.cancelled
         expected = [Change("j", again, again)]
     release.set()
     wait_for_rest(bus)
     assert changes[1:] == expected
+    assert run.cancelled
+
+
+def test_the_attempt_starts_again_for_each_new_state(bus):
+    def apply(change):
+        attempts.append((change.new and change.new.data, current_run().attempt))
+        raise Retry(1000)
+
+    attempts = []
+    rows = FakeSource(bus, "jobs")
+    bus.watch("jobs", on_change=apply, everything=True)
+    for data in ("broken", "broken", "mended"):
+        rows.put("j", data)
+        wait_for_rest(bus)
+        wait_for_rest(bus, skip=1000)
+    rows.delete("j")
+    wait_for_rest(bus)
+    assert attempts == [
+        ("broken", 1),
+        ("broken", 2),
+        ("broken", 3),
+        ("mended", 1),
+        ("mended", 2),
+        (None, 1),
+    ]
+
+
+def test_a_run_is_draining_while_its_bus_still_waits_for_a_method(bus):
+    class Farm:
+        @rpc
+        def probe(self):
+            probing.set()
+            results.append(checkpoint_saved.wait(30))
+            results.append(watch.get("j").data)
+
+    def encode(change):
+        run = current_run()
+        encoding.set()
+        wait_until(lambda: run.draining, timeout=60)
+        checkpoint_saved.set()
+
+    results = []
+    probing = threading.Event()
+    encoding = threading.Event()
+    checkpoint_saved = threading.Event()
+    FakeSource(bus, "jobs").put("j", "film")
+    watch = bus.watch("jobs", on_change=encode, everything=True)
+    bus.serve("farm", Farm())
+    bus.client("farm").cast("probe")
+    assert probing.wait(30) and encoding.wait(30)
+    bus.close(timeout=None)
+    assert results == [True, "film"]
+
+
+@pytest.mark.parametrize("labels", ["worker", 5, [object()], ["a=b"], [""]])
+def test_a_fake_source_refuses_labels_that_are_no_list_of_names(bus, labels):
+    with pytest.raises(ConfigError, match="labels"):
+        FakeSource(bus, "jobs", labels=labels)
 
 
 def test_a_run_learns_of_a_close_and_one_that_outlasts_it_is_named_and_causes_a_resync(

@@ -1,6 +1,7 @@
 """The watches of one bus together: their lock, and the wait until all are at rest."""
 
 import threading
+from collections.abc import Callable
 from typing import NamedTuple
 
 from pyamqprpc._base.clock import monotonic
@@ -28,7 +29,9 @@ class WatchGroup:
     ``lock`` guards the rules of all of them. It is never held while users' code runs.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_bus_closing: Callable[[], bool]) -> None:
+        # It tells whether the bus has begun to close, which it does before its watches do.
+        self.is_bus_closing = is_bus_closing
         self.lock = threading.RLock()
         # The condition for a cache's new answer, for work that is handled, and for a close.
         self.progress = threading.Condition(self.lock)

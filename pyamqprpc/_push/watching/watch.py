@@ -21,7 +21,7 @@ from .group import OpenWatch, WatchGroup
 from .reader import Reader
 from .rules import WatchRules, WatchUsage
 from .syncer import Syncer
-from .workers import HandlerRun, NoAnswerYet, Workers, run_under_way
+from .workers import NoAnswerYet, RunState, Workers, run_under_way
 
 # How often a wait looks for the end of a broker's alarm, which nothing announces.
 POLL = 0.1
@@ -103,6 +103,7 @@ class Watch(Generic[Data]):
                     group.lock,
                     group.progress,
                     on_change,
+                    group.is_bus_closing,
                 )
                 self._rules.wake_workers = self._workers.wake
             group.watches[self._rules] = OpenWatch(self._rules, self._syncer, self._workers)
@@ -282,7 +283,7 @@ class Watch(Generic[Data]):
             values = self._cache.store.values([Selector(label) for label in key.labels])
         return self._as_resources(values)
 
-    def _run_that_uses(self) -> HandlerRun:
+    def _run_that_uses(self) -> RunState:
         run = run_under_way()
         if run is None:
             raise Error(
@@ -298,7 +299,7 @@ class Watch(Generic[Data]):
             )
         return run
 
-    def _await_answer(self, run: HandlerRun, usage: WatchUsage) -> None:
+    def _await_answer(self, run: RunState, usage: WatchUsage) -> None:
         """Wait while the answer is on its way. A worker must not be held by trouble."""
 
         def is_over() -> bool:
@@ -444,7 +445,7 @@ class Watch(Generic[Data]):
         return self._lock
 
 
-def _require_open(run: HandlerRun) -> None:
+def _require_open(run: RunState) -> None:
     if run.rules.is_closed:
         raise Closed(f"the watch of {run.rules.type!r} is closed")
 

@@ -32,10 +32,10 @@ class Work:
     old: Value | None = None
     new: Value | None = None
     # How many of its runs have raised, and how many of those raised anything but `Retry`.
-    attempts: int = 0
+    raised: int = 0
     failures: int = 0
-    # How many of those runs only gave up waiting for something that they used.
-    waits: int = 0
+    # The number of the next try at the state in `new`. A run whose `use` gave up was no try.
+    attempt: int = 1
     # The time of the next run, while the work rests after a run that raised.
     retry_at: float | None = None
     # Whether it has been handled, skipped or dropped.
@@ -207,13 +207,16 @@ class WorkQueue:
             self.advance(now)
         while work := self._next_ready():
             id = work.id
+            state = self._cached(id)
+            if work.raised and not same_content(work.new, state):
+                work.attempt = 1
             work.old = self._handled.get(id)
-            work.new = self._cached(id)
+            work.new = state
             is_unchanged = same_content(work.old, work.new)
             if is_unchanged and not work.is_forced:
                 self._mark_done(work)
                 continue
-            if is_unchanged and not work.attempts:
+            if is_unchanged and not work.raised:
                 work.old = work.new
             is_removal = work.old and not work.new
             if is_removal or self._revisit_at.get(id) == -math.inf:
@@ -256,10 +259,10 @@ class WorkQueue:
             self.dropped.remove(id)
             self._mark_done(work)
             return
-        work.attempts += 1
+        work.raised += 1
         work.is_forced = True
-        if retry_after == math.inf:
-            work.waits += 1
+        if retry_after != math.inf:
+            work.attempt += 1
         if retry_after is None:
             work.failures += 1
             retry_after = backoff(work.failures, MIN_BACKOFF, MAX_BACKOFF)

@@ -43,44 +43,67 @@ class NoAnswerYet(Retry):
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class HandlerRun:
-    """One call of ``on_change``, which gets it from :func:`current_run`. Any thread may read it."""
+class RunState:
+    """One call of ``on_change``, as the watches see it."""
 
-    # The lock of the bus's watches, which guards the rules and the work.
+    # The lock of the bus's watches, which guards the rules, the work and `was_cancelled`.
     lock: YieldingLock
     rules: WatchRules
     work: Work
     change: Change
     began: float
-    #: 1 at first, and one more after each run for this id that raised, until one returns. A run
-    #: that ``use`` has ended does not count.
+    # The work's attempt when this run began.
     attempt: int
+    is_bus_closing: Callable[[], bool]
     # Whether a close explains a `Closed` that the run raises, so that this is not worth logging.
     expects_closed: bool = False
+    # Whether the handler has been told that its resource has left.
+    was_cancelled: bool = False
     # A copy of the run's context may outlive the run.
     is_over: bool = False
 
+
+class HandlerRun:
+    """One call of ``on_change``, which gets it from :func:`current_run`. Any thread may read it."""
+
+    def __init__(self, state: RunState) -> None:
+        self._state = state
+
+    @property
+    def attempt(self) -> int:
+        """1, plus the runs just before this one that raised for the same data and labels.
+
+        So it starts again when a run returns, and when the resource changes or goes. A
+        :class:`Retry` counts, unless ``use`` raised it.
+        """
+        return self._state.attempt
+
     @property
     def cancelled(self) -> bool:
-        """Whether the resource has left the watch during this run, or has been unsubscribed.
+        """Whether the resource has left the watch, or has been unsubscribed.
 
-        The handler may then just return. Unless the id is unsubscribed, another run follows.
+        Once it has been read as true it stays so, even if the resource comes back. The handler may
+        then just return. Unless the id is unsubscribed, another run follows.
         """
-        with self.lock:
-            if self.is_over or self.change.new is None:
-                return False
-            return self.rules.queue.has_left(self.work, monotonic())
+        run = self._state
+        with run.lock:
+            if run.change.new and not (run.was_cancelled or run.is_over):
+                run.was_cancelled = run.rules.queue.has_left(run.work, monotonic())
+            return run.was_cancelled
 
     @property
     def draining(self) -> bool:
-        """Whether the watch is closing, and is waiting for this run to return."""
-        return self.rules.is_closed
+        """Whether the watch or its bus has begun to close.
+
+        A bus first waits for its servers, and further runs may start meanwhile.
+        """
+        return self._state.rules.is_closed or self._state.is_bus_closing()
 
 
-_current_run: ContextVar[HandlerRun | None] = ContextVar("pyamqprpc.run", default=None)
+_current_run: ContextVar[RunState | None] = ContextVar("pyamqprpc.run", default=None)
 
 
-def run_under_way() -> HandlerRun | None:
+def run_under_way() -> RunState | None:
     run = _current_run.get()
     return None if run is None or run.is_over else run
 
@@ -90,7 +113,7 @@ def current_run() -> HandlerRun:
     run = run_under_way()
     if run is None:
         raise Error("current_run works only inside on_change")
-    return run
+    return HandlerRun(run)
 
 
 class ResourceName(NamedTuple):
@@ -137,6 +160,7 @@ class Workers:
         lock: "threading.RLock",
         progress: threading.Condition,
         on_change: Callable[[Change], object],
+        is_bus_closing: Callable[[], bool],
     ) -> None:
         self.threads: list[threading.Thread] = []
         # The latest error other than `Retry`, in words.
@@ -147,6 +171,7 @@ class Workers:
         self._queue = rules.queue
         self._codec = codec
         self._on_change = on_change
+        self._is_bus_closing = is_bus_closing
         self._context = detached_context()
         self._progress = progress
         self._lock = YieldingLock(lock)
@@ -157,7 +182,7 @@ class Workers:
         # `progress` is notified once all work that had arisen by this time is handled.
         self._awaited: float | None = None
         # The runs that are under way, as an ordered set with the oldest first.
-        self._runs: dict[HandlerRun, None] = {}
+        self._runs: dict[RunState, None] = {}
         # For each run that the metrics lack: how long it waited, how long it took, and its error.
         self._unrecorded: deque[tuple[float | None, float, type[BaseException] | None]] = deque()
         # Whether the I/O thread has been asked to record them.
@@ -230,7 +255,7 @@ class Workers:
             # An idle thread must not keep a large resource alive.
             del run
 
-    def _next_run(self) -> HandlerRun | None:
+    def _next_run(self) -> RunState | None:
         queue = self._queue
         with self._lock:
             while not self._rules.is_closed:
@@ -246,15 +271,17 @@ class Workers:
                 self._has_work.wait(None if queue.due == math.inf else queue.due - now)
         return None
 
-    def _begin_run(self, work: Work, now: float) -> HandlerRun:
+    def _begin_run(self, work: Work, now: float) -> RunState:
         old = self._codec.to_resource(work.id, work.old) if work.old else None
         new = self._codec.to_resource(work.id, work.new) if work.new else None
-        attempt = 1 + work.attempts - work.waits
-        run = HandlerRun(self._lock, self._rules, work, Change(work.id, old, new), now, attempt)
+        change = Change(work.id, old, new)
+        run = RunState(
+            self._lock, self._rules, work, change, now, work.attempt, self._is_bus_closing
+        )
         self._runs[run] = None
         return run
 
-    def _call_handler(self, run: HandlerRun) -> tuple[type[BaseException] | None, float | None]:
+    def _call_handler(self, run: RunState) -> tuple[type[BaseException] | None, float | None]:
         """Returns the class of any error that the handler raised, and the delay of a ``Retry``."""
         _current_run.set(run)
         try:
@@ -277,12 +304,12 @@ class Workers:
         return None, None
 
     def _end_run(
-        self, run: HandlerRun, error_class: type[BaseException] | None, retry_after: float | None
+        self, run: RunState, error_class: type[BaseException] | None, retry_after: float | None
     ) -> None:
         work = run.work
         now = monotonic()
         # A repeated run has waited because of its own failure, not because of the queue.
-        waited = None if work.attempts else run.began - work.since
+        waited = None if work.raised else run.began - work.since
         self._unrecorded.append((waited, now - run.began, error_class))
         with self._lock:
             run.is_over = True
