@@ -244,9 +244,9 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def stamp(self, connection: sa.Connection, type: str, taps: Sequence[Tap]) -> object:
-        """A value that changes whenever a tapped table is replaced, or its triggers are.
+        """A value that changes whenever a tapped table is replaced.
 
-        Unlike ``storage`` it is one quick query, since snapshots ask for it.
+        It speaks of the tables that the snapshot has read, and unlike ``storage`` it is quick.
         """
 
     def lookout(self, dialect: sa.Dialect, new_pool: Callable[[], sa.Pool]) -> Lookout:

@@ -209,7 +209,7 @@ class Transactions:
         stamp = self._backend.stamp(connection, self.type, self.taps)
         if stamp == checked_stamp:
             return
-        self._backend.plan_as_usual(connection)
+        connection.rollback()  # The snapshot's own catalog may be out of date.
         self.check(connection)
         if stamp == self._backend.stamp(connection, self.type, self.taps):
             self._checked_stamp = stamp

@@ -363,8 +363,8 @@ class MySQL(HexKeys):
         return repr(parts)
 
     def stamp(self, connection: sa.Connection, type: str, taps: Sequence[Tap]) -> object:
-        tables = sorted({tap.table for tap in taps})
-        return catalog.trigger_times(connection, tables, object_name(type))
+        """A table's triggers go with it, so one of them stands for all."""
+        return [catalog.present_trigger(connection, f"{tap.name(type)}_insert") for tap in taps]
 
     def lookout(self, dialect: sa.Dialect, new_pool: Callable[[], sa.Pool]) -> Lookout:
         return SnapshotLookout(new_pool, dialect.loaded_dbapi.Error)

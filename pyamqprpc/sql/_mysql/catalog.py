@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from pyamqprpc.sql._backend import Fault, parsed
+from pyamqprpc.sql._backend import Fault, query
 from pyamqprpc.sql._taps import Tap
 
 from . import errors
@@ -324,17 +324,17 @@ def triggers(connection: sa.Connection, table: str | None = None) -> dict[str, S
     return {name: StoredTrigger(*rest) for name, *rest in _rows(connection, text, table=table)}
 
 
-def trigger_times(connection: sa.Connection, tables: Sequence[str], prefix: str) -> set[object]:
-    """The table, name and time of making of those triggers whose names have this prefix."""
-    selects = [
-        f"""SELECT {number}, trigger_name, created FROM information_schema.triggers
-        WHERE event_object_schema = database() AND event_object_table = :table_{number}
-            AND instr(trigger_name, :prefix) = 1"""
-        for number in range(len(tables))
-    ]
-    values = {f"table_{number}": table for number, table in enumerate(tables)}
-    found = connection.execute(parsed(" UNION ALL ".join(selects)), {"prefix": prefix, **values})
-    return set(map(tuple, found))
+def present_trigger(connection: sa.Connection, name: str) -> object:
+    """A trigger's statement, which names its table, and when it was made. ``None`` if it is gone.
+
+    Within a snapshot, MySQL's ``information_schema`` would show the trigger as it once was.
+    """
+    try:
+        return tuple(query(connection, f"SHOW CREATE TRIGGER {name}").one())
+    except sa.exc.DBAPIError as error:
+        if errors.number(error) not in (errors.NO_SUCH_TRIGGER, errors.NO_SUCH_TABLE):
+            raise
+        return None
 
 
 def created(connection: sa.Connection, table: str) -> object:

@@ -1,9 +1,11 @@
 """The numbers of the server's errors."""
 
 DUPLICATE_KEY = 1062  # An installer gets it while another has the lease.
+NO_SUCH_TABLE = 1146
 LOCK_WAIT_TIMEOUT = 1205
 DEADLOCK = 1213  # Galera also gives it to the loser of a conflict between nodes.
 NO_SUCH_ROUTINE = 1305
+NO_SUCH_TRIGGER = 1360
 TABLE_REBUILT = 1412  # The table is newer than the snapshot.
 UNTRUSTED_CREATOR = 1419
 NO_SUCH_DEFINER = 1449
