@@ -28,6 +28,7 @@ from ._trouble import describe, is_outage
 BATCH = 1000  # notes
 LOCK_PATIENCE = 10.0  # For so many seconds, an answer to a watcher waits for a locked table.
 LOCK_PAUSE = 0.05
+MAX_SNAPSHOTS = 20  # for one answer or batch, while each finds that the tables have been replaced
 MAX_FAILURES = 40  # of reads in one batch, which is enough to single out a few bad rows
 
 T = TypeVar("T")
@@ -79,7 +80,8 @@ class Transactions:
         self.went_back = False
         #: The number of the last fold that this relay committed.
         self._last_fold = 0
-        #: The backend's stamp under which the tables last passed their check. It has none yet.
+        #: The backend's stamp under which the tables last passed their check. At first it is a
+        #: value that equals no stamp.
         self._checked_stamp = object()
         #: With joins, rows may be absent even from a resource that is found.
         self._has_joins = len(definition.tree.nodes) > 1
@@ -128,13 +130,13 @@ class Transactions:
         def may_lack_rows(found: list[Resource]) -> bool:
             return self._has_joins or len(found) < len(keys)
 
-        return self._answer(keys.values(), read, may_lack_rows)
+        return self._until_confirmed(lambda: self._answer(keys.values(), read, may_lack_rows))
 
     def list_ids(self, /, **label: str) -> list[str]:
         def read(connection: sa.Connection, counts: Counts) -> list[str]:
             return self._rows.list_ids(connection, label)
 
-        return self._answer([], read, may_lack_rows=lambda ids: True)
+        return self._until_confirmed(lambda: self._answer([], read, may_lack_rows=lambda ids: True))
 
     def read_batch(
         self,
@@ -149,9 +151,7 @@ class Transactions:
         """
         limit = BATCH if limit is None else limit
         after = after or Position(horizon - 1, ALL)
-        while True:
-            with contextlib.suppress(_ReadAgain):
-                return self._read_batch(after, limit, unfolded)
+        return self._until_confirmed(lambda: self._read_batch(after, limit, unfolded))
 
     def _read_batch(self, after: Position, limit: int, unfolded: Fold | None) -> NotedBatch:
         checked_stamp = self._checked_stamp
@@ -201,10 +201,21 @@ class Transactions:
             self._backend.plan_as_usual(connection)
             self.check(connection)
 
+    def _until_confirmed(self, read_snapshot: Callable[[], T]) -> T:
+        """Read again while ``_confirm_tables`` asks for that, but not for ever."""
+        for _ in range(MAX_SNAPSHOTS):
+            with contextlib.suppress(_ReadAgain):
+                return read_snapshot()
+        raise Unavailable(
+            f"{self.type}: its tables seem to be replaced during each read. Either a migration is "
+            "running, or load changes the schema or the search_path"
+        )
+
     def _confirm_tables(self, connection: sa.Connection, checked_stamp: object) -> None:
         """Raise unless the tables that the snapshot has read are the checked ones.
 
-        It comes after the reads, since on MariaDB only a read keeps a table from being replaced.
+        Other tables are checked now, which raises their fault, or ``_ReadAgain`` if they have none.
+        Call it after the reads, since on MariaDB only a read keeps a table from being replaced.
         """
         stamp = self._backend.stamp(connection, self.type, self.taps)
         if stamp == checked_stamp:
@@ -248,8 +259,6 @@ class Transactions:
                     if may_lack_rows(answer):
                         self._confirm_tables(connection, checked_stamp)
                     return answer
-            except _ReadAgain:
-                continue
             except sa.exc.DBAPIError as error:
                 if is_outage(error):
                     reason = f"{self.type}: the database is out of reach: {describe(error)}"

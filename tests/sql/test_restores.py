@@ -24,7 +24,7 @@ from .kit import (
     relayed,
     relayed_data,
 )
-from .models import Group, Rule, groups
+from .models import Group, Rule, groups, groups_loaded_by
 
 COLUMNS = "(id integer PRIMARY KEY, size integer)"
 
@@ -112,6 +112,23 @@ def test_a_table_that_is_made_anew_with_the_same_triggers_causes_a_resync(db, th
     db.commit("DROP TABLE things", *(statement for (statement,) in schema))
     Inspection(store).run()
     assert asks_for_resync(store)
+
+
+@pytest.mark.parametrize(
+    ("db", "statement"),
+    [("sqlite", "CREATE TABLE scratch (a)"), ("psycopg", "SET LOCAL search_path = pg_catalog")],
+    indirect=["db"],
+)
+def test_a_load_that_makes_the_tables_seem_replaced_is_not_run_for_ever(db, statement):
+    def load(connection, ids):
+        connection.exec_driver_sql(statement)
+        return dict.fromkeys(ids, "data")
+
+    store = db.install().store(groups_loaded_by(load))
+    db.commit(add(Group, id=1))
+    for read in (lambda: store.fetch(["1"]), store.read_batch):
+        with pytest.raises(Unavailable, match="replaced during each read"):
+            read()
 
 
 @on("sqlite")
