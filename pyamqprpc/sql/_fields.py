@@ -34,6 +34,8 @@ def refuse_django_model(model: object) -> None:
 
 
 def annotations_of(model: Any) -> dict[str, object]:
+    if typing.get_origin(model) is typing.Annotated:
+        model = typing.get_args(model)[0]
     cls: Any = typing.get_origin(model) or model
     if hasattr(cls, "model_fields"):
         fields = cls.model_fields.items()

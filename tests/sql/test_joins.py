@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import datetime
-from typing import Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
 import pydantic
@@ -279,8 +279,10 @@ class GenericInfo(Generic[T]):
 
 
 @on("sqlite")
-@pytest.mark.parametrize("model", [GenericStruct[str], GenericInfo[str]])
-def test_the_fields_of_a_generic_model_name_the_columns(db, model):
+@pytest.mark.parametrize(
+    "model", [GenericStruct[str], GenericInfo[str], Annotated[GenericInfo[str], "note"]]
+)
+def test_the_fields_of_a_generic_or_annotated_model_name_the_columns(db, model):
     store = store_of(db, sql.Source("nics", Nic.id, model=model))
     db.commit(add(Nic, id=1, mac="m"))
     assert relayed_data(store) == {"1": {"mac": "m"}}
