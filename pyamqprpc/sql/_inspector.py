@@ -70,7 +70,7 @@ class Inspection:
         if not is_ours and not takes_over:
             self._stand_by_unless_vacant(row)
         if self._catch_up():
-            _, storage = self.examine()  # The new triggers have changed it.
+            _, storage = self.examine()  # The new triggers have changed the storage.
         must_resync = not is_ours or transactions.went_back
         vigil = self._vigil
         if sighting:
@@ -148,7 +148,10 @@ class Inspection:
         return row, storage
 
     def _catch_up(self) -> bool:
-        """Add any triggers that the tables have come to need, and say so. Watchers then resync."""
+        """Add the triggers that the tables have come to need, after which watchers resync.
+
+        Returns whether any were missing.
+        """
         with self._database.connect("checking") as connection:
             if not self._missing_statements(connection):
                 return False
@@ -180,7 +183,10 @@ class Inspection:
             install_taps(self._database, transactions.type, transactions.taps)
 
     def _has_only_other_triggers(self) -> bool:
-        """If the others are missing too, a restore may be about to make them, and would fail."""
+        """Whether our check fails while the triggers that the database records are intact.
+
+        If those are missing too, a restore may be about to make them, and would fail on ours.
+        """
         type = self._transactions.type
         backend = self._database.backend
         with self._database.connect("checking") as connection:

@@ -66,7 +66,10 @@ def _note_query(
     context: Any,
     executemany: bool,
 ) -> None:
-    """A write is let through, since a handler of ``logging`` may keep its records in a table."""
+    """Note a read on another connection than that of the ``load`` which is running, if one is.
+
+    A write is let through, since a handler of ``logging`` may keep its records in a table.
+    """
     call = _current.get(None)
     if call is None or connection is call.connection:
         return

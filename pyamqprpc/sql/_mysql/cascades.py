@@ -74,7 +74,7 @@ def effects(tap: Tap, keys: Sequence[ForeignKey], table: str, verb: str) -> list
 
 
 def reaches(tap: Tap, column: str, on_delete: str | None, on_update: str | None) -> bool:
-    """Whether a key on a column of the tapped table can change a resource, by rules in any case."""
+    """Whether a foreign key with these rules, on this column of the tap, can change a resource."""
     on_delete = (on_delete or "").upper()
     on_update = (on_update or "").upper()
     if on_delete == "CASCADE":
