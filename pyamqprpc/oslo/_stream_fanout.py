@@ -67,7 +67,7 @@ class StreamConsumer:
             self._channel.wake()
 
     async def _maintain(self, connection: Connection) -> None:
-        await self._bind(connection)
+        await declare_exactly(connection, self._stream)
         with connection.channel() as channel:
             self._channel = channel
             try:
@@ -83,7 +83,10 @@ class StreamConsumer:
                     self._held.clear()
 
     async def _serve(self, connection: Connection, channel: Channel) -> None:
+        # The consume comes before the bind, because RabbitMQ can skip a message that is written to
+        # an empty stream while it looks for the consumer's place to start.
         await self._consume(channel)
+        await self._bind(connection)
         self.supervisor.up()
         while True:
             await channel.wait(self._bind_at - monotonic())

@@ -5,6 +5,7 @@ from pathlib import Path
 import oslo_messaging
 import pytest
 
+from pyamqprpc._amqp.channel import Channel
 from tests.fleet.peers import ALL_QUORUM, DEFAULT, rabbit
 from tests.kit import wait_until
 
@@ -229,6 +230,23 @@ def test_a_stream_is_read_on_after_an_outage_and_after_its_deletion(
     wait_until(lambda: f"{cloud.topic}_fanout" in queues(admin))
     cast_up_to(9)
     wait_until(lambda: endpoint.notes == sent)
+
+
+def test_a_new_stream_gets_no_cast_before_its_server_reads_it(cloud, admin, monkeypatch):
+    """RabbitMQ can skip a first message that is written while it starts the consumer."""
+    stream = f"{cloud.topic}_fanout"
+    bindings_at_consume = []
+    consume = Channel.consume
+
+    def note_bindings_and_consume(channel, queue, *args, **kwargs):
+        if queue == stream:
+            bindings = [(row["source_name"], row["routing_key"]) for row in admin.bindings()]
+            bindings_at_consume.append(bindings.count((stream, cloud.topic)))
+        return consume(channel, queue, *args, **kwargs)
+
+    monkeypatch.setattr(Channel, "consume", note_bindings_and_consume)
+    cloud.serve(options=STREAM)
+    assert bindings_at_consume == [0]
 
 
 @pytest.mark.parametrize("kind", ["random", "managed", "stream"])
