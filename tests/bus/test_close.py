@@ -375,7 +375,7 @@ def test_what_feeds_a_publisher_stops_while_it_can_still_publish(amqp_bus, liste
 
 
 def test_a_close_fails_no_call_where_queues_are_quorum_by_default(
-    amqp_broker, amqp_connect, amqp_url, admin, broker_major
+    amqp_broker, amqp_connect, amqp_url, admin, broker_major, patient
 ):
     if broker_major < 4:
         pytest.skip("this broker has no default queue type")

@@ -113,12 +113,14 @@ def test_a_monitored_call_times_out_once_its_server_falls_silent(cloud, amqp_lin
 
 def test_a_reply_waits_for_its_callers_queue_to_come_back(cloud, admin, caplog):
     endpoint = cloud.serve(more="kombu_missing_consumer_retry_timeout=2")
+    client = cloud.client()
+    client.call({}, "who")  # The client's set-up must not count against those 2 s.
     for queue in ("late", "never"):
         call = {"method": "note", "args": {"value": 1}, "_msg_id": queue, "_reply_q": queue}
         admin.publish("nova", cloud.topic, json.dumps(call | {"_timeout": None}))
     wait_until(lambda: len(endpoint.notes) == 2)
     # The reply to this call is sent behind those two.
-    cloud.client().call({}, "who")
+    client.call({}, "who")
     admin.declare_queue("late")
     wait_until(lambda: admin.depth("late") == 1)
     wait_until(lambda: "gave up a reply" in caplog.text)

@@ -64,7 +64,7 @@ def ports(amqp_connect):
 
 @pytest.fixture
 def start_web(spawn, amqp_link):
-    """Starts the example behind `amqp_link`, and returns an HTTP client of it."""
+    """Starts the example behind `amqp_link`, and returns an HTTP client with its `process`."""
 
     def is_listening(port):
         with socket.socket() as probe:
@@ -73,9 +73,10 @@ def start_web(spawn, amqp_link):
     def start(loop, middleware="no"):
         port = reserve_port(cleanup)
         env = {"PYAMQPRPC_URL": amqp_link.url}
-        spawn(SERVER, str(EXAMPLES / "fastapi_app.py"), str(port), loop, middleware, env=env)
+        process = spawn(SERVER, EXAMPLES / "fastapi_app.py", port, loop, middleware, env=env)
         wait_until(lambda: is_listening(port))
         web = httpx.Client(base_url=f"http://{LOOPBACK}:{port}", timeout=WAIT, trust_env=False)
+        web.process = process
         return cleanup.enter_context(web)
 
     with ExitStack() as cleanup:
@@ -99,7 +100,8 @@ def test_the_routes_call_stream_and_read_the_cache_also_during_an_outage(
     assert web.get("/networks/n2").status_code == 404
 
     with amqp_link.outage():
-        # A request that is answered after the cut gives the bus time to notice it.
+        # A call that is written before the bus knows of the outage may be lost.
+        wait_until(lambda: "lost the connection" in web.process.stderr)
         assert web.get("/networks/n1").json() == {"mtu": 1500}
         waiting = background(web.get, "/ports/p2")
         assert web.get("/networks/n1").json() == {"mtu": 1500}

@@ -107,6 +107,7 @@ def test_an_overloaded_server_refuses_calls_but_not_casts_or_older_callers(
     work = Work()
     bus = amqp_connect()
     amqp_connect(registry=amqp_registry).serve("work", work, workers=2)
+    bus.client("work").call("time_left")  # No later timeout then includes the set-up.
     client = bus.client("work", timeout=1)
     older = Peer(admin, "answers")
     futures = {}

@@ -189,7 +189,7 @@ def test_a_caller_that_dies_with_100_calls_open_holds_up_nobody(desk, client, sp
     desk.gate.set()
     assert client.call("echo", value=1) == 1
     wait_until(lambda: discarded(desk.registry, "unroutable_reply") == 100)
-    assert queue(admin, "desk")["messages"] == 0
+    wait_until(lambda: queue(admin, "desk")["messages"] == 0)
 
 
 # Forks a new server whenever the last has died, as a supervisor would start one.
