@@ -300,11 +300,18 @@ import os, threading, time, warnings
 import pyamqprpc
 from prometheus_client import CollectorRegistry, Counter, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector
+from pyamqprpc._base.metrics.multiprocess import writer
 from tests.kit import metric, wait_until
+
+# prometheus-client makes each file empty at first, and its collector fails on an empty file.
+class BetweenWrites(MultiProcessCollector):
+    def collect(self):
+        with writer._write_lock:
+            return super().collect()
 
 warnings.simplefilter("ignore")  # about forking with threads
 everyone = CollectorRegistry()
-MultiProcessCollector(everyone)
+BetweenWrites(everyone)
 bus = pyamqprpc.connect()
 """
 
