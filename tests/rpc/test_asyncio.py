@@ -444,6 +444,8 @@ class Ticker:
     """A task that counts the turns of its loop, and measures the longest time between two."""
 
     async def __aenter__(self):
+        # A collection of all that the test run holds would stop the loop for seconds under load.
+        gc.freeze()
         self.ticks = 0
         self.longest_lag = 0
         self._task = asyncio.create_task(self._tick())
@@ -454,6 +456,7 @@ class Ticker:
         # A last tick measures any stall at the very end of the block.
         await asyncio.sleep(0.01)
         self._task.cancel()
+        gc.unfreeze()
 
     async def _tick(self):
         while True:
