@@ -45,10 +45,14 @@ class Reading(NamedTuple):
 
 
 def version(connection: sa.Connection, backend: Backend) -> int | None:
-    """That of our tables, if there are any. It raises if they are newer than this release."""
+    """That of our tables, if there are any. It raises if they are newer than this release.
+
+    It is 0 if the tables are empty, as in a copy of the schema alone.
+    """
     if not backend.has_tables(connection):
         return None
-    found: int = query(connection, f"SELECT max(version) FROM {backend.prefix}version").scalar_one()
+    text = f"SELECT coalesce(max(version), 0) FROM {backend.prefix}version"
+    found: int = query(connection, text).scalar_one()
     _refuse_newer(found)
     return found
 

@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from prometheus_client import CollectorRegistry
 
 from pyamqprpc import Resource, sql
+from pyamqprpc.sql._backend import OUR_TABLES
 from pyamqprpc.sql._database import Database
 from pyamqprpc.sql._inspector import Inspection
 from pyamqprpc.sql._revisions import ALL
@@ -236,3 +237,8 @@ def reflected(db, *statements, **options):
 def installed(db, source):
     sql.install(db.engine, source)
     return db.store(source)
+
+
+def empty_our_tables(db):
+    """Leave them as in a database that was made from a dump of the schema alone."""
+    db.commit(*(f"DELETE FROM {db.ours}{table}" for table in OUR_TABLES))

@@ -15,7 +15,16 @@ from pyamqprpc.sql._postgresql import locks
 from tests.fleet.test_release import released  # noqa: F401
 from tests.kit import Child, wait_until
 
-from .kit import add, asks_for_resync, not_on_mariadb, on, on_postgresql, relayed, relayed_data
+from .kit import (
+    add,
+    asks_for_resync,
+    empty_our_tables,
+    not_on_mariadb,
+    on,
+    on_postgresql,
+    relayed,
+    relayed_data,
+)
 from .models import Base, Group, Rule, groups, ports
 
 # The start of a query for the processes that have been waiting for a lock since some time.
@@ -118,6 +127,19 @@ def test_the_tables_of_release_0_2_0_are_migrated_with_nothing_lost(db, released
     assert db.count("notes") == others + 2
     sql.uninstall(db.engine, groups, sql.Source("others", Group.id))
     assert sorted(sa.inspect(db.engine).get_table_names()) == ["groups", "ports", "rules"]
+
+
+@not_on_mariadb
+@pytest.mark.parametrize("released", ["db370cf"], indirect=True)
+def test_a_copy_of_the_schema_of_release_0_2_0_is_migrated(db, released):  # noqa: F811
+    Base.metadata.create_all(db.engine)
+    with Child(RELEASE_0_2_0, released, db.url) as old:
+        old.readline()
+    empty_our_tables(db)
+    sql.install(db.engine, groups)
+    store = db.store(groups)
+    db.commit(add(Group, id=4))
+    assert "4" in relayed(store)
 
 
 @on("psycopg", "psycopg2")

@@ -15,6 +15,7 @@ from .kit import (
     add,
     asks_for_resync,
     data_of,
+    empty_our_tables,
     group,
     installed,
     on,
@@ -69,6 +70,25 @@ def test_a_joined_table_with_no_triggers_empties_no_resource(db):
     for read in (lambda: store.fetch(["1"]), store.read_batch):
         with refused():
             read()
+
+
+def test_a_copy_of_the_schema_alone_is_refused_until_it_is_installed(db, things, memory_connect):
+    sql.install(db.engine, things)
+    empty_our_tables(db)
+    with refused():
+        sql.publish(memory_connect(), db.engine, things)
+    store = installed(db, things)
+    db.commit("UPDATE things SET size = 2")
+    assert relayed_data(store) == {"1": {"id": 1, "size": 2}}
+
+
+def test_a_copy_of_the_schema_alone_can_be_uninstalled(db, things):
+    sql.install(db.engine, things)
+    empty_our_tables(db)
+    sql.uninstall(db.engine, things)
+    db.commit("UPDATE things SET size = 2")
+    with pytest.raises(sa.exc.DBAPIError):
+        db.count("notes")
 
 
 def before_the_next_listing(monkeypatch, action):

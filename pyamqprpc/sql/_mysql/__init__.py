@@ -185,7 +185,10 @@ class MySQL(HexKeys):
     def has_tables(self, connection: sa.Connection) -> bool:
         if not catalog.created(connection, "pyamqprpc_version"):
             return False
-        return catalog.has_rows(connection, "pyamqprpc_version")
+        if catalog.has_rows(connection, "pyamqprpc_version"):
+            return True
+        # With no version, either an install stopped halfway or this is a copy of the schema alone.
+        return all(catalog.created(connection, self.prefix + name) for name in self.our_tables)
 
     def create_tables(self) -> Step:
         """Galera needs a primary key in each. No two writers' notes share one, so none conflict."""
