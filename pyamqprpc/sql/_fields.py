@@ -37,8 +37,8 @@ def annotations_of(model: Any) -> dict[str, object]:
     if typing.get_origin(model) is typing.Annotated:
         model = typing.get_args(model)[0]
     cls: Any = typing.get_origin(model) or model
-    if hasattr(cls, "model_fields"):
-        fields = cls.model_fields.items()
+    if hasattr(cls, "__pydantic_fields__"):  # pydantic's dataclasses have it too.
+        fields = cls.__pydantic_fields__.items()
         return {field.alias or name: field.annotation for name, field in fields}
     if dataclasses.is_dataclass(cls):
         return {field.name: field.type for field in dataclasses.fields(cls)}

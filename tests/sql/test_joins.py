@@ -288,6 +288,17 @@ def test_the_fields_of_a_generic_or_annotated_model_name_the_columns(db, model):
     assert relayed_data(store) == {"1": {"mac": "m"}}
 
 
+@on("sqlite")
+def test_the_alias_of_a_pydantic_dataclass_names_its_column(db):
+    @pydantic.dataclasses.dataclass
+    class Info:
+        address: str = pydantic.Field("", alias="mac")
+
+    store = store_of(db, sql.Source("nics", Nic.id, model=Info))
+    db.commit(add(Nic, id=1, mac="m"))
+    assert relayed_data(store) == {"1": {"mac": "m"}}
+
+
 class ByEitherName(pydantic.BaseModel, populate_by_name=True):
     mac: str = pydantic.Field(alias="address")
 
