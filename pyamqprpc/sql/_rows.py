@@ -63,6 +63,10 @@ class Found:
                 yield Resource(id, self._revisions[id], data, labels)
 
 
+class SnapshotEnded(ConfigError):
+    """A ``load`` has ended the relay's transaction, so nothing more can be read in it."""
+
+
 class Rows:
     """Reads one source through the connection that it is given. Any thread may use it.
 
@@ -366,7 +370,7 @@ def _tables_in(statement: Any) -> set[Any]:
 
 
 class _TableGuard:
-    """Fails a ``load`` whose statement reads a table that has no trigger for its source."""
+    """Fails a ``load`` that reads a table with no trigger for its source, or ends the snapshot."""
 
     def __init__(self, definition: Definition) -> None:
         self._type = definition.type
@@ -383,13 +387,20 @@ class _TableGuard:
                 refusals.append(refusal)
                 raise refusal
 
+        def note_commit(connection: sa.Connection) -> None:
+            refusals.append(SnapshotEnded(f"{self._type}: load must not commit"))
+
         sa.event.listen(connection, "before_cursor_execute", check, named=True)
+        sa.event.listen(connection, "commit", note_commit)
         try:
             yield
         finally:
             sa.event.remove(connection, "before_cursor_execute", check)
-        if refusals:  # `load` has caught it.
+            sa.event.remove(connection, "commit", note_commit)
+        if refusals:  # `load` has committed, or has caught the refusal of a table.
             raise refusals[0]
+        if connection.closed:
+            raise SnapshotEnded(f"{self._type}: load must not close its connection")
 
     def _refusal(self, compiled: Any, dialect: sa.Dialect) -> ConfigError | None:
         if compiled is None or compiled in self._passed:

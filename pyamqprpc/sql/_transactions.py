@@ -20,7 +20,7 @@ from ._backend import Fault, Position
 from ._database import Database
 from ._ledger import Ledger, Reading, SourceRow
 from ._revisions import ALL, Counts, Fold
-from ._rows import Found, Rows
+from ._rows import Found, Rows, SnapshotEnded
 from ._source import Definition
 from ._taps import MAX_NOTE_CHARS, split_mark, taps_of
 from ._trouble import describe, is_outage
@@ -333,6 +333,8 @@ class Transactions:
         try:
             with _savepoint(connection) if self.definition.load else contextlib.nullcontext():
                 yield
+        except SnapshotEnded:
+            raise
         except Exception as error:
             if connection.invalidated or self._backend.is_busy(error):
                 raise

@@ -369,7 +369,7 @@ def test_a_relay_that_returns_puts_its_own_triggers_back(db, fleet, quick_checks
 @on("psycopg", "sqlite")
 def test_a_dropped_table_of_ours_is_named_and_its_cure_works(db):
     db.install().commit(f"DROP TABLE {db.ours}notes")
-    with pytest.raises(ConfigError, match=f"{db.ours}notes has been dropped; drop the other"):
+    with pytest.raises(ConfigError, match=f"{db.ours}notes has been dropped; .* drop the other"):
         db.check(groups)
     db.commit(*(f"DROP TABLE {db.ours}{name}" for name in ("sources", "revisions", "version")))
     db.engine.dispose()  # SQLite's connection would go by the schema that it last read.
@@ -413,6 +413,17 @@ def test_a_load_that_reads_through_another_connection_is_refused(db, memory_conn
     db.install().commit(add(Group, id=1))
     opened_earlier = db.begin()
     with pytest.raises(ConfigError, match="groups: load reads through another conn.*FROM ports"):
+        sql.publish(memory_connect(), db.engine, groups_loaded_by(load))
+
+
+@pytest.mark.parametrize("verb", ["commit", "close"])
+def test_a_load_that_ends_the_snapshot_is_refused(db, memory_connect, verb):
+    def load(connection, ids):
+        getattr(connection, verb)()
+        return dict.fromkeys(ids, "data")
+
+    db.install().commit(add(Group, id=1))
+    with pytest.raises(ConfigError, match=f"groups: load must not {verb}"):
         sql.publish(memory_connect(), db.engine, groups_loaded_by(load))
 
 
