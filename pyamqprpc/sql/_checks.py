@@ -38,7 +38,7 @@ def install_faults(
     for tap in taps:
         columns = backend.columns_of(connection, tap)
         if not columns:
-            cure = "create it first, or give it its schema if it is not on the search_path"
+            cure = "create it first, or give it its schema if that is not the default one"
             yield Fault(f"there is no table {tap}", cure)
             continue
         for name in tap.columns:
@@ -76,7 +76,10 @@ def _ledger_faults(connection: sa.Connection, backend: Backend) -> Iterator[Faul
         schema, _, table = (backend.prefix + name).rpartition(".")
         tap = Tap(schema or None, table, noted=(), is_direct=False, compared=None)
         if not backend.columns_of(connection, tap):
-            cure = "drop the other tables of pyamqprpc.sql too, and run sql.install"
+            cure = (
+                "unless a restore is running, drop the other tables of pyamqprpc.sql too, and run "
+                "sql.install"
+            )
             yield Fault(f"the table {tap} has been dropped", cure)
 
 
