@@ -73,14 +73,12 @@ def _ledger_faults(connection: sa.Connection, backend: Backend) -> Iterator[Faul
     if _ledger.version(connection, backend) is None:
         return
     for name in backend.our_tables:
-        schema, _, table = (backend.prefix + name).rpartition(".")
-        tap = Tap(schema or None, table, noted=(), is_direct=False, compared=None)
-        if not backend.columns_of(connection, tap):
+        if not _ledger.columns_of(connection, backend, name):
             cure = (
                 "unless a restore is running, drop the other tables of pyamqprpc.sql too, and run "
                 "sql.install"
             )
-            yield Fault(f"the table {tap} has been dropped", cure)
+            yield Fault(f"the table {backend.prefix}{name} has been dropped", cure)
 
 
 def trigger_faults(

@@ -112,7 +112,10 @@ def _refuse_faults(type: str, taps: list[Tap], connection: sa.Connection, backen
 def _next_to_install(
     type: str, taps: list[Tap], connection: sa.Connection, backend: Backend
 ) -> Step | None:
-    if _ledger.version(connection, backend) != VERSION:
+    version = _ledger.version(connection, backend)
+    if version == 0:
+        return _restore_version(connection, backend)
+    if version != VERSION:
         return backend.create_tables()
     for tap in taps:
         is_in_place = backend.has_tap(connection, type, tap)
@@ -121,6 +124,12 @@ def _next_to_install(
     if _ledger.installed_taps(connection, backend, type) != taps:
         return _record(backend, type, taps)
     return next(iter(backend.drop_other_taps(type, taps, connection)), None)
+
+
+def _restore_version(connection: sa.Connection, backend: Backend) -> Step:
+    """A copy of the schema alone has no row with the version, so its columns must tell."""
+    is_first = "taps" not in _ledger.columns_of(connection, backend, "sources")
+    return [f"INSERT INTO {backend.prefix}version VALUES ({1 if is_first else VERSION})"]
 
 
 def _next_to_uninstall(type: str, connection: sa.Connection, backend: Backend) -> Step | None:

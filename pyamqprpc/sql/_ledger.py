@@ -1,7 +1,7 @@
 """Queries of our own tables. ``_revisions`` has the rules behind them."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -63,6 +63,13 @@ def _refuse_newer(found: int) -> None:
             f"the tables of pyamqprpc.sql in this database are of version {found}, and this "
             f"release knows only version {VERSION}: upgrade pyamqprpc"
         )
+
+
+def columns_of(connection: sa.Connection, backend: Backend, name: str) -> Collection[str]:
+    """The names of the columns of one of our tables. There are none if it does not exist."""
+    schema, _, table = (backend.prefix + name).rpartition(".")
+    tap = _taps.Tap(schema or None, table, noted=(), is_direct=False, compared=None)
+    return backend.columns_of(connection, tap)
 
 
 def installed_types(connection: sa.Connection, backend: Backend) -> Sequence[str]:

@@ -51,11 +51,8 @@ IF to_regclass('pyamqprpc.version') IS NULL THEN
     ALTER TABLE pyamqprpc.notes REPLICA IDENTITY FULL;
 END IF;
 END $$"""
-    # The column `xid` tells the versions apart, since a copy of the schema alone has no rows.
     migrate = f"""DO $$ BEGIN
-IF NOT EXISTS (SELECT FROM pyamqprpc.version WHERE version > 1) AND NOT EXISTS (
-    SELECT FROM pg_attribute WHERE attrelid = to_regclass('pyamqprpc.notes') AND attname = 'xid'
-) THEN
+IF EXISTS (SELECT FROM pyamqprpc.version WHERE version = 1) THEN
     {_locking([], _regclasses(_OUR_TABLES))};
     ALTER TABLE pyamqprpc.notes ADD xid bigint;
     ALTER TABLE pyamqprpc.notes ALTER xid SET DEFAULT txid_current();
