@@ -193,18 +193,20 @@ def test_a_managed_name_that_is_too_long_is_refused_with_its_cause(cloud, manage
 
 
 def test_servers_of_both_drivers_read_one_stream(cloud, admin):
-    endpoints = [cloud.serve(scheme, scheme, options=STREAM) for scheme in (DRIVER, STOCK)]
     stream = f"{cloud.topic}_fanout"
-    stock = endpoints[1]
-    # The stock driver begins to read some time after its start.
+    ours = cloud.serve(DRIVER, DRIVER, options=STREAM)
+    # The stock driver begins to read some time after its start, and then from the last cast. That
+    # cast must be there already, since RabbitMQ can skip one that is written at the same moment.
     cloud.client(options=STREAM).prepare(fanout=True).cast({}, "note", value="first")
+    wait_until(lambda: ours.notes)
+    stock = cloud.serve(STOCK, STOCK, options=STREAM)
     wait_until(lambda: stock.notes)
     for scheme in (DRIVER, STOCK):
         client = cloud.client(scheme, options=STREAM).prepare(fanout=True)
         for number in range(10):
             client.cast({}, "note", value=f"{scheme} {number}")
-    wait_until(lambda: all(len(each.notes) == 21 for each in endpoints))
-    assert sorted(endpoints[0].notes) == sorted(endpoints[1].notes)
+    wait_until(lambda: all(len(each.notes) == 21 for each in (ours, stock)))
+    assert sorted(ours.notes) == sorted(stock.notes)
     assert [name for name in queues(admin) if "fanout" in name] == [stream]
 
 
