@@ -65,9 +65,9 @@ def by_name(given: object) -> dict[str, tuple[str, ...]]:
         raise EncodeError(f"labels must be a dict from names to values, not {given!r:.80}")
     labels: dict[str, tuple[str, ...]] = {}
     for name, values in given.items():
-        # For speed, a plain name with one plain text is taken with no further call.
-        if type(values) is str and type(name) is str and name and "=" not in name:
-            labels[name] = (values,)
+        # For speed, a plain name with one plain text or int needs no further check.
+        if type(values) in (str, int) and type(name) is str and name and "=" not in name:
+            labels[name] = (str(values),)
         elif isinstance(values, (list, tuple, set, frozenset)):
             texts = [_text(name, value) for value in values if value is not None]
             if isinstance(values, (set, frozenset)):

@@ -106,9 +106,17 @@ def fitting(texts: Iterable[str], room: int) -> int:
         # For speed, a text that is too long as it stands is not escaped.
         if len(text) > room:
             break
-        # The escaped text loses its two quotes, and gains a comma.
-        room -= len(encode_basestring_ascii(text)) - 1
+        # A comma follows each text.
+        room -= _escaped_size(text) + 1
         if room < 0:
             break
         count += 1
     return count
+
+
+def _escaped_size(text: str) -> int:
+    """At most how many bytes a JSON text takes between the quotes of a JSON string."""
+    # For speed, ASCII text is not escaped to find out. Only two of its characters grow.
+    if text.isascii():
+        return len(text) + text.count('"') + text.count("\\")
+    return len(encode_basestring_ascii(text)) - 2

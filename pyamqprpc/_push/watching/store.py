@@ -116,7 +116,11 @@ class Store:
         old_labels = entry.value.labels if entry.value else ()
         new_labels = value.labels if value else ()
         entry.value = value
-        if old_labels != new_labels:
+        # For speed, a first value needs no comparison of sets.
+        if not old_labels:
+            for label in new_labels:
+                self._add_to_index(label, id)
+        elif old_labels != new_labels:
             for label in set(old_labels).difference(new_labels):
                 self._remove_from_index(label, id)
             for label in set(new_labels).difference(old_labels):
