@@ -113,8 +113,10 @@ def _next_to_install(
     type: str, taps: list[Tap], connection: sa.Connection, backend: Backend
 ) -> Step | None:
     version = _ledger.version(connection, backend)
-    if version == 0:
-        return _restore_version(connection, backend)
+    # A copy of the schema alone has no row with the version, so its columns must tell. Tables of
+    # version 1 get that row back, and are then migrated. For later ones, `create_tables` adds it.
+    if version == 0 and "taps" not in _ledger.columns_of(connection, backend, "sources"):
+        return [f"INSERT INTO {backend.prefix}version VALUES (1)"]
     if version != VERSION:
         return backend.create_tables()
     for tap in taps:
@@ -124,12 +126,6 @@ def _next_to_install(
     if _ledger.installed_taps(connection, backend, type) != taps:
         return _record(backend, type, taps)
     return next(iter(backend.drop_other_taps(type, taps, connection)), None)
-
-
-def _restore_version(connection: sa.Connection, backend: Backend) -> Step:
-    """A copy of the schema alone has no row with the version, so its columns must tell."""
-    is_first = "taps" not in _ledger.columns_of(connection, backend, "sources")
-    return [f"INSERT INTO {backend.prefix}version VALUES ({1 if is_first else VERSION})"]
 
 
 def _next_to_uninstall(type: str, connection: sa.Connection, backend: Backend) -> Step | None:
