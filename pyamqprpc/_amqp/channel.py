@@ -129,6 +129,8 @@ class Channel:
         self._unacked: dict[int, None] = {}
         # The tags whose acks are yet to be written.
         self._acks: list[int] = []
+        # The number of ack and reject frames that have been written. The owner may reset it.
+        self.acks_written = 0
 
         # A message arrives as a method frame, a header frame and any number of body frames. These
         # attributes hold the payloads so far, and the number of body bytes that are yet to come.
@@ -311,6 +313,7 @@ class Channel:
         if tag in self._unacked:
             del self._unacked[tag]
             self._send(spec.Basic.Reject(tag, requeue=True))
+            self.acks_written += 1
 
     def write_acks(self) -> None:
         """Write one cumulative ack up to the oldest unacked delivery, and single acks beyond it."""
@@ -322,9 +325,11 @@ class Channel:
         before = [tag for tag in acks if tag < oldest_unacked]
         if before:
             self._output.frames.append(frames.ack(self.number, max(before), multiple=True))
+            self.acks_written += 1
         for tag in acks:
             if tag > oldest_unacked:
                 self._output.frames.append(frames.ack(self.number, tag, multiple=False))
+                self.acks_written += 1
 
     # Waiting and closing
 

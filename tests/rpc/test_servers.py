@@ -77,6 +77,37 @@ def test_what_outlasts_the_drain_is_as_if_the_server_had_died(serve, client, amq
     assert new.started == []
 
 
+def test_a_close_loses_none_of_a_burst_of_acks_to_a_quorum_queue(
+    amqp_connect, amqp_link, admin, background, timings
+):
+    """The broker gets the acks one by one, and whatever the close sends next in the same read."""
+    timings.close_silence = WAIT
+    oldest_gate, others_gate = threading.Event(), threading.Event()
+
+    class Holder:
+        @rpc
+        def hold(self, is_oldest):
+            assert (oldest_gate if is_oldest else others_gate).wait(WAIT)
+
+    bus = amqp_connect(amqp_link.url, queues="quorum")
+    service = bus.serve("desk", Holder(), workers=200)._service
+    client = amqp_connect().client("desk")
+    # While the oldest request is running, no ack can be cumulative.
+    for tag in range(200):
+        client.cast("hold", is_oldest=tag == 0)
+    wait_until(lambda: len(service.policy.running) == 200)
+    closing = background(bus.close)
+    assert service.consumers_stopped.wait(WAIT)
+    amqp_link.silence()
+    others_gate.set()
+    wait_until(lambda: len(service.policy.running) == 1)
+    oldest_gate.set()
+    wait_until(lambda: service._stopping)
+    amqp_link.restore()
+    closing.result(WAIT)
+    assert admin.get("desk") is None
+
+
 def test_a_method_may_close_its_own_server(amqp_bus, admin):
     class Quitter:
         @rpc

@@ -1,7 +1,7 @@
 """The dialect: all that is particular to RabbitMQ and not part of AMQP 0-9-1.
 
-This module has its error texts, arguments and headers, and does no I/O. ``shielded_cancel`` has
-the one procedure that it needs.
+This module has its error texts, arguments and headers, and does no I/O. ``shielded_cancel`` and
+``last_acks`` have the two procedures that it needs.
 
 Any broker but Qpid is taken for RabbitMQ. It needs confirms and returns, cancel and blocked
 notices, consumer priorities, a prefetch for each consumer, expiry and length limits with

@@ -10,7 +10,7 @@ from pyamqprpc._amqp.channel import Channel, Delivery, PartialDelivery
 from pyamqprpc._amqp.connection import Connection
 from pyamqprpc._amqp.entities import Exchange, Queue, Refused
 from pyamqprpc._amqp.io_thread import IOThread
-from pyamqprpc._amqp.rabbitmq import shielded_cancel
+from pyamqprpc._amqp.rabbitmq import last_acks, shielded_cancel
 from pyamqprpc._amqp.supervisor import Supervisor
 from pyamqprpc._base import logs
 from pyamqprpc._base.clock import monotonic
@@ -151,6 +151,21 @@ class QueueConsumer:
 
     def stop(self) -> None:
         """Close the channel for good. The broker requeues what is unacked."""
+        channel = self.channel
+        if channel and self._may_be_quorum and not (self.consuming or self._io.blocked):
+            channel.write_acks()
+            if channel.acks_written > last_acks.SAFE_ACKS:
+                task = self._io.spawn(self._stop_after_acks(channel))
+                task.on_cancel = self._stop_now
+                return
+        self._stop_now()
+
+    async def _stop_after_acks(self, channel: Channel) -> None:
+        timeout = self._settings.timings.close_silence
+        await last_acks.flush(self._io.timers, channel, self.queue, FILLER, timeout)
+        self._stop_now()
+
+    def _stop_now(self) -> None:
         if self.channel and self._may_be_quorum:
             # A quorum queue may handle the close before our acks, and requeue finished requests.
             # A passive declare makes it apply the acks first.
@@ -269,6 +284,8 @@ class QueueConsumer:
         self._held_acks = held
         try:
             channel.write_acks()
+            # The queue commits each cancel, so these acks have reached it by the end.
+            channel.acks_written = 0
             await shielded_cancel.cancel(self._io, channel, self.queue, tag, self._deliver, FILLER)
         finally:
             self._held_acks = None
