@@ -18,6 +18,7 @@ from pyamqprpc.sql import _mysql
 from pyamqprpc.sql._backend import VERSION
 from pyamqprpc.sql._database import Database
 from pyamqprpc.sql._inspector import Inspection
+from pyamqprpc.sql._mysql import steps
 from pyamqprpc.sql._mysql.cascades import ForeignKey
 from pyamqprpc.sql._mysql.triggers import CascadeWriter
 from pyamqprpc.sql._taps import Tap
@@ -494,7 +495,7 @@ def test_install_gives_way_to_an_open_transaction_and_in_the_end_names_the_table
     Base.metadata.create_all(db.engine)
     slow = db.begin(add(Group, id=1))
     with monkeypatch.context() as patch:
-        patch.setattr(_mysql, "LOCK_PATIENCE", 0.3)
+        patch.setattr(steps, "LOCK_PATIENCE", 0.3)
         with pytest.raises(ConfigError, match="no transaction uses the table `(groups|rules)`"):
             sql.install(db.engine, groups)
     slow.commit()

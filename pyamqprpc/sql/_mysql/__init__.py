@@ -3,16 +3,12 @@
 import contextlib
 import functools
 import json
-import random
-import re
-import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import sqlalchemy as sa
 
-from pyamqprpc._base.clock import monotonic
 from pyamqprpc._errors import ConfigError
 from pyamqprpc.sql._backend import (
     OUR_TABLES,
@@ -29,12 +25,10 @@ from pyamqprpc.sql._joins import Column, Node, name_of, table_of
 from pyamqprpc.sql._keys import KeyColumns
 from pyamqprpc.sql._taps import Tap, object_name
 
-from . import cascades, catalog, errors, triggers, values
+from . import cascades, catalog, errors, steps, triggers, values
 from .lookout import BEGIN_SNAPSHOT, SnapshotLookout
 from .triggers import KEY_TYPE, NEW_NOTE, PROCEDURE, TYPE_TYPE, CascadeWriter, TableWriter, Trigger
 
-LOCK_PATIENCE = 30.0  # For so many seconds, an installer tries again to get a table's lock.
-LEASE = 120  # After so many seconds, the lease of an installer on Galera counts as abandoned.
 DELETE_AT_ONCE = 2000  # So many notes of the longest kind fit in the smallest usual packet, 16 MB.
 
 # After so many seconds of silence, the server drops the connection of a relay that is frozen or cut
@@ -43,8 +37,6 @@ IDLE_LIMIT = 60
 FOLD_IDLE_LIMIT = 10
 
 _INSTALL_LOCK = "left(concat('pyamqprpc ', database()), 64)"  # Locks belong to the whole server.
-_TARGET = re.compile(r" ON (`.*`) FOR EACH ROW\n|^DROP TRIGGER IF EXISTS (\S+)")
-_NEEDS_LEASE = re.compile(r"(CREATE|DROP) TRIGGER |CREATE (PROCEDURE|FUNCTION) ")
 
 # These drop nothing, but fail for a user who could not end an uninstall. DDL cannot be rolled back.
 _TRY_RIGHTS_TO_DROP = (
@@ -75,7 +67,7 @@ class MySQL(HexKeys):
     )
     oldest_age = "timestampdiff(microsecond, min(noted_at), utc_timestamp(6)) / 1e6"
     or_replace_base = "ON DUPLICATE KEY UPDATE base = given.value"
-    clock_microseconds = "timestampdiff(microsecond, '1970-01-01', utc_timestamp(6))"
+    clock_microseconds = steps.CLOCK_MICROSECONDS
 
     def adopt(self, connection: sa.Connection) -> None:
         driver_connection: Any = connection.connection.dbapi_connection
@@ -127,60 +119,7 @@ class MySQL(HexKeys):
                 run(connection, f"DO release_lock({_INSTALL_LOCK})")
 
     def run_step(self, connection: sa.Connection, step: Step) -> None:
-        """DDL commits by itself, so here every statement does, and each is tried again alone.
-
-        DDL that waits for a table makes the table's writers fail with deadlocks. So it does not
-        wait at all on MariaDB, and on MySQL for the least that can be set.
-        """
-        usual = query(connection, "SELECT @@lock_wait_timeout").scalar_one()
-        least = 0 if catalog.is_mariadb(connection) else 1
-        run(connection, "COMMIT", f"SET lock_wait_timeout = {least}")
-        try:
-            with self._turn_in_cluster(connection, step):
-                for statement in step:
-                    self._run_when_free(connection, statement, pause=least or 0.005)
-        finally:
-            if not connection.invalidated:
-                run(connection, f"SET lock_wait_timeout = {usual:d}")
-
-    @contextlib.contextmanager
-    def _turn_in_cluster(self, connection: sa.Connection, step: Step) -> Iterator[None]:
-        """Galera hangs for good if two nodes make or drop one trigger at once.
-
-        So an installer first takes a lease: a row of ``revisions`` with no type, which says when it
-        began. Only one node can commit that row.
-        """
-        if not (any(map(_NEEDS_LEASE.match, step)) and catalog.is_galera(connection)):
-            yield
-            return
-        now = self.clock_microseconds
-        release = "DELETE FROM pyamqprpc_revisions WHERE type = ''"
-        self._run_when_free(connection, f"{release} AND base < {now} - {LEASE} * 1e6", pause=0.1)
-        take = f"INSERT INTO pyamqprpc_revisions VALUES ('', '', {now})"
-        self._run_when_free(connection, take, pause=0.1)
-        try:
-            yield
-        finally:
-            if not connection.invalidated:
-                self._run_when_free(connection, release, pause=0.1)
-
-    def _run_when_free(self, connection: sa.Connection, statement: str, pause: float) -> None:
-        deadline = monotonic() + LOCK_PATIENCE
-        while True:
-            try:
-                return run(connection, statement, "COMMIT")
-            except sa.exc.DBAPIError as error:
-                if errors.number(error) == errors.UNTRUSTED_CREATOR:
-                    raise ConfigError("; ".join(catalog.UNTRUSTED)) from error
-                if not self.is_busy(error) and errors.number(error) != errors.DUPLICATE_KEY:
-                    raise
-                run(connection, "ROLLBACK")
-                if monotonic() > deadline:
-                    raise ConfigError(
-                        f"waited {LOCK_PATIENCE:g} s for a moment at which no transaction uses "
-                        f"{_table_behind(statement)}; try again once that work has ended or paused"
-                    ) from error
-            time.sleep(random.uniform(0, pause))
+        steps.run_step(connection, step)
 
     def has_tables(self, connection: sa.Connection) -> bool:
         if not catalog.created(connection, "pyamqprpc_version"):
@@ -445,10 +384,3 @@ def _stored(connection: sa.Connection, column: Column) -> catalog.StoredColumn:
         if each.name == column.name:
             return each
     raise ConfigError(f"there is no column {name_of(column)}")
-
-
-def _table_behind(statement: str) -> str:
-    match = _TARGET.search(statement)
-    if match is None:
-        return "the tables of pyamqprpc"
-    return f"the table {match[1]}" if match[1] else f"the table of the trigger {match[2]}"
