@@ -185,6 +185,10 @@ class Backend(abc.ABC):
         """Whether ``create_tap`` would now make better triggers than those that are in place."""
         return False
 
+    def mend_tables(self, connection: sa.Connection, taps: Sequence[Tap]) -> None:
+        """Have the server reload any triggers that it has cached wrongly, which fails writers."""
+        return
+
     def catch_up(self, connection: sa.Connection, type: str, tap: Tap) -> Step:
         """What a relay must run for an installed tap to keep up with its table, if anything."""
         return []

@@ -124,7 +124,7 @@ class Inspection:
             self._roster.tidy(connection, others)
 
     def examine(self) -> tuple[SourceRow, str]:
-        """Check the source, changing nothing, and give its row and the digest of its storage."""
+        """Check the source, storing nothing, and give its row and the digest of its storage."""
         transactions = self._transactions
         backend = self._database.backend
         with self._database.connect("checking") as connection, backend.examining(connection):
@@ -133,6 +133,7 @@ class Inspection:
             except ConfigError:
                 self._had_fault = True
                 raise
+            backend.mend_tables(connection, transactions.taps)
             connection.rollback()
             # The row is read first, so that it is never newer than the storage.
             row = transactions.current_row(connection)

@@ -192,6 +192,44 @@ def test_installers_on_every_node_at_once_do_not_hang_the_cluster(nodes):
             sql.uninstall(nodes[0].engine, groups)
 
 
+def test_installing_beside_writers_leaves_every_node_with_the_same_triggers(cluster, nodes):
+    def write(node, id):
+        node.commit(add(Group, id=id), add(Rule, port=id, group_id=id))
+        for number in itertools.count():
+            rename = sa.update(Group).where(Group.id == id).values(name=str(number))
+            touch = sa.update(Rule).where(Rule.port == id).values(group_id=id)
+            try:
+                node.commit(rename, touch)
+            except sa.exc.OperationalError as error:
+                assert "Deadlock" in str(error)  # DDL aborts the writers in its way.
+            if done.wait(0.002):
+                return
+
+    def triggers_by_node():
+        names = "SELECT trigger_name FROM information_schema.triggers WHERE trigger_schema = 'app'"
+        return {
+            frozenset(node.execute("SET wsrep_sync_wait = 15", names)) for node in cluster.nodes
+        }
+
+    Group.metadata.create_all(nodes[0].engine)
+    nodes[0].commit("CREATE TRIGGER own AFTER DELETE ON groups FOR EACH ROW SET @id = OLD.id")
+    before = triggers_by_node()
+    done = threading.Event()
+    with ThreadPoolExecutor(6) as pool:
+        writers = [pool.submit(write, nodes[id % 2], id) for id in range(6)]
+        try:
+            wait_until(lambda: nodes[0].commit(sa.select(sa.func.count(Rule.port))) == [(6,)])
+            for _ in range(4):
+                sql.install(nodes[0].engine, groups)
+                assert len(triggers_by_node()) == 1
+                sql.uninstall(nodes[0].engine, groups)
+                assert triggers_by_node() == before
+        finally:
+            done.set()
+    for writer in writers:
+        writer.result()
+
+
 @pytest.mark.parametrize("seed", range(1, 5))
 def test_every_synced_cache_equals_the_cluster_on_a_random_schema(
     nodes, memory_connect, monkeypatch, seed

@@ -25,9 +25,19 @@ from pyamqprpc.sql._joins import Column, Node, name_of, table_of
 from pyamqprpc.sql._keys import KeyColumns
 from pyamqprpc.sql._taps import Tap, object_name
 
-from . import cascades, catalog, errors, steps, triggers, values
+from . import cascades, catalog, errors, steps, table_cache, triggers, values
 from .lookout import BEGIN_SNAPSHOT, SnapshotLookout
-from .triggers import KEY_TYPE, NEW_NOTE, PROCEDURE, TYPE_TYPE, CascadeWriter, TableWriter, Trigger
+from .table_cache import TriggerChange
+from .triggers import (
+    KEY_TYPE,
+    NEW_NOTE,
+    PROCEDURE,
+    TYPE_TYPE,
+    CascadeWriter,
+    EndMarker,
+    TableWriter,
+    Trigger,
+)
 
 DELETE_AT_ONCE = 2000  # So many notes of the longest kind fit in the smallest usual packet, 16 MB.
 
@@ -119,7 +129,7 @@ class MySQL(HexKeys):
                 run(connection, f"DO release_lock({_INSTALL_LOCK})")
 
     def run_step(self, connection: sa.Connection, step: Step) -> None:
-        steps.run_step(connection, step)
+        steps.run_step(connection, step, steps.LOCK_PATIENCE)
 
     def has_tables(self, connection: sa.Connection) -> bool:
         if not catalog.created(connection, "pyamqprpc_version"):
@@ -161,36 +171,47 @@ class MySQL(HexKeys):
 
     def create_tap(self, type: str, tap: Tap, connection: sa.Connection | None) -> Step:
         """Only a connection can tell which cascades there are. It leaves good triggers alone."""
-        step: Step = []
         if connection is None:
+            own = TableWriter(self, type, tap).triggers(None)
+            changes = _replacements([*own, EndMarker.on(tap.table, type, tap)])
+            # The server may be of any kind, and these statements harm none.
+            guarded = table_cache.on_sound_copies(changes, for_galera=True)
+            return [*triggers.CREATE_ROUTINES, *guarded]
+        step: Step = []
+        if not _has_routines(connection):
+            step += triggers.DROP_ROUTINES
+            step += self._drop_triggers_of_other_accounts(connection)
             step += triggers.CREATE_ROUTINES
-            wanted = TableWriter(self, type, tap).triggers(None)
-        else:
-            if not _has_routines(connection):
-                step += triggers.DROP_ROUTINES
-                step += self._drop_triggers_of_other_accounts(connection)
-                step += triggers.CREATE_ROUTINES
-            wanted = self._triggers(connection, type, tap)
-        for trigger in wanted:
-            if connection and trigger.is_best(catalog.triggers(connection, trigger.table)):
-                continue
-            step.append(f"DROP TRIGGER IF EXISTS {trigger.name}")
-            step.append(
-                f"CREATE TRIGGER IF NOT EXISTS {trigger.name} {trigger.event} "
-                f"ON {self.quote(trigger.table)} FOR EACH ROW\n{trigger.body}"
-            )
-        return step
+        changes = _replacements(self._triggers_to_make(connection, type, tap))
+        return [*step, *_guarded(connection, changes)]
+
+    def _triggers_to_make(
+        self, connection: sa.Connection, type: str, tap: Tap
+    ) -> list[Trigger | EndMarker]:
+        """A table's marker is made again after any other trigger, so that it stays the last."""
+        due: list[Trigger | EndMarker] = []
+        for trigger in self._triggers(connection, type, tap):
+            if not trigger.is_best(catalog.triggers(connection, trigger.table)):
+                due.append(trigger)
+        if catalog.is_mariadb(connection):
+            changed = {trigger.table for trigger in due}
+            for marker in self._markers(connection, type, tap):
+                is_missing = marker.name not in catalog.triggers(connection, marker.table)
+                if is_missing or marker.table in changed:
+                    due.append(marker)
+        return due
 
     def _drop_triggers_of_other_accounts(self, connection: sa.Connection) -> Step:
         """After a restore on another server their account may be missing, which fails every write.
 
         Nothing shows whether it is. But with no working routines, they note nothing anyway.
         """
-        return [
-            f"DROP TRIGGER IF EXISTS {self.quote(name)}"
+        names = [
+            name
             for name, stored in catalog.triggers(connection).items()
             if name.startswith(self.prefix) and not stored.is_own
         ]
+        return _drop_triggers(connection, names)
 
     def has_tap(self, connection: sa.Connection, type: str, tap: Tap) -> bool:
         return not self.tap_defect(connection, type, tap)
@@ -221,7 +242,8 @@ class MySQL(HexKeys):
         others = {name for name in catalog.triggers(connection) if name.startswith(prefix)}
         for tap in kept:
             others -= {trigger.name for trigger in self._triggers(connection, type, tap)}
-        step = [f"DROP TRIGGER IF EXISTS {self.quote(name)}" for name in sorted(others)]
+            others -= {marker.name for marker in self._markers(connection, type, tap)}
+        step = _drop_triggers(connection, others)
         if not step:
             return []
         is_uninstall = not kept
@@ -234,6 +256,16 @@ class MySQL(HexKeys):
             *TableWriter(self, type, tap).triggers(catalog.columns(connection, tap.table)),
             *above.triggers(catalog.keys_above(connection, tap.table)),
         ]
+
+    def _markers(self, connection: sa.Connection, type: str, tap: Tap) -> list[EndMarker]:
+        tables = {trigger.table for trigger in self._triggers(connection, type, tap)}
+        return [EndMarker.on(table, type, tap) for table in sorted(tables)]
+
+    def mend_tables(self, connection: sa.Connection, taps: Sequence[Tap]) -> None:
+        if catalog.is_mariadb(connection):
+            tables = {table for tap in taps for table in catalog.with_ancestors(connection, tap)}
+            for table in sorted(tables):
+                table_cache.mend_if_broken(connection, table)
 
     def examining(self, connection: sa.Connection) -> AbstractContextManager[None]:
         return catalog.remembering(connection)
@@ -294,9 +326,8 @@ class MySQL(HexKeys):
 
         The lookout sees truncations, rebuilds, restores and failovers.
         """
-        above = {key.parent for key in catalog.keys_above(connection, tap.table)}
         parts: list[object] = [str(catalog.procedure_created(connection, PROCEDURE))]
-        for table in sorted({tap.table, *above}):
+        for table in catalog.with_ancestors(connection, tap):
             found = catalog.triggers(connection, table)
             ours = sorted(name for name in found if name.startswith(tap.name(type)))
             parts.append([(name, str(found[name].created)) for name in ours])
@@ -354,13 +385,40 @@ class MySQL(HexKeys):
         return triggers.literal(text)
 
     def quote(self, name: str) -> str:
-        return "`{}`".format(name.replace("`", "``"))
+        return triggers.quote(name)
 
     def as_text(self, value: str) -> str:
         return f"convert({value} USING utf8mb4)"
 
     def concat(self, texts: Sequence[str]) -> str:
         return f"concat({', '.join(texts)})"
+
+
+def _replacements(wanted: Sequence[Trigger | EndMarker]) -> list[TriggerChange]:
+    changes = []
+    for trigger in wanted:
+        create = (
+            f"CREATE TRIGGER IF NOT EXISTS {trigger.name} {trigger.event} "
+            f"ON {triggers.quote(trigger.table)} FOR EACH ROW\n{trigger.body}"
+        )
+        changes.append(TriggerChange(trigger.table, f"DROP TRIGGER IF EXISTS {trigger.name}"))
+        changes.append(TriggerChange(trigger.table, create))
+    return changes
+
+
+def _drop_triggers(connection: sa.Connection, names: Collection[str]) -> Step:
+    changes = [
+        TriggerChange(stored.table, f"DROP TRIGGER IF EXISTS {triggers.quote(name)}")
+        for name, stored in sorted(catalog.triggers(connection).items())
+        if name in names
+    ]
+    return _guarded(connection, changes)
+
+
+def _guarded(connection: sa.Connection, changes: Sequence[TriggerChange]) -> Step:
+    if not catalog.is_mariadb(connection):
+        return [change.statement for change in changes]
+    return table_cache.on_sound_copies(changes, for_galera=catalog.is_galera(connection))
 
 
 def _has_routines(connection: sa.Connection) -> bool:

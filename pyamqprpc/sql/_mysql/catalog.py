@@ -71,6 +71,7 @@ class StoredTable(NamedTuple):
 
 
 class StoredTrigger(NamedTuple):
+    table: str
     #: Such as ``AFTER INSERT``.
     event: str
     #: Of a table's triggers for one event, those with lower numbers run first.
@@ -268,6 +269,12 @@ def keys_above(connection: sa.Connection, table: str) -> list[ForeignKey]:
     return sorted(found, key=lambda key: (key.table, key.columns, key.parent, key.parent_columns))
 
 
+def with_ancestors(connection: sa.Connection, tap: Tap) -> list[str]:
+    """The tapped table, and those from which a cascade can reach it."""
+    above = {key.parent for key in keys_above(connection, tap.table)}
+    return sorted({tap.table, *above})
+
+
 def _cascading_keys(connection: sa.Connection, table: str) -> Iterator[ForeignKey]:
     text = """
         SELECT constraint_name, delete_rule, update_rule, unique_constraint_name
@@ -317,8 +324,8 @@ def triggers(connection: sa.Connection, table: str | None = None) -> dict[str, S
     """Those on one table or on any that the user may read, by name."""
     on_table = "AND event_object_table = :table" if table else ""
     text = f"""
-        SELECT trigger_name, concat(action_timing, ' ', event_manipulation), action_order,
-            action_statement, created, definer = current_user()
+        SELECT trigger_name, event_object_table, concat(action_timing, ' ', event_manipulation),
+            action_order, action_statement, created, definer = current_user()
         FROM information_schema.triggers
         WHERE event_object_schema = database() {on_table} AND action_statement IS NOT NULL"""
     return {name: StoredTrigger(*rest) for name, *rest in _rows(connection, text, table=table)}

@@ -9,10 +9,11 @@ NO_SUCH_TRIGGER = 1360
 TABLE_REBUILT = 1412  # The table is newer than the snapshot.
 UNTRUSTED_CREATOR = 1419
 NO_SUCH_DEFINER = 1449
+TRIGGER_NOT_LOADED = 1602  # The server has a broken copy of the table, until a relay mends that.
 TABLE_SKIPPED = 1684  # It is a warning: DDL is changing the table, so the catalog has left it out.
 SEVERAL_CHANNELS = 3079  # MySQL has a replication channel beside the one with no name.
 
-BUSY = (LOCK_WAIT_TIMEOUT, DEADLOCK, TABLE_REBUILT, TABLE_SKIPPED)
+BUSY = (LOCK_WAIT_TIMEOUT, DEADLOCK, TABLE_REBUILT, TRIGGER_NOT_LOADED, TABLE_SKIPPED)
 DENIED = (1044, 1142, 1143, 1227, 1370)
 
 

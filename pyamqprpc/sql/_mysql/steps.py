@@ -16,58 +16,70 @@ from . import catalog, errors
 
 LOCK_PATIENCE = 30.0  # For so many seconds, an installer tries again to get a table's lock.
 LEASE = 120  # After so many seconds, the lease of an installer on Galera counts as abandoned.
+LEASE_PAUSE = 0.1  # Tries to take or end the lease are at most so many seconds apart.
 
 CLOCK_MICROSECONDS = "timestampdiff(microsecond, '1970-01-01', utc_timestamp(6))"
 
-_TARGET = re.compile(r" ON (`.*`) FOR EACH ROW\n|^DROP TRIGGER IF EXISTS (\S+)")
-_NEEDS_LEASE = re.compile(r"(CREATE|DROP) TRIGGER |CREATE (PROCEDURE|FUNCTION) ")
+_TAKE_LEASE = f"INSERT INTO pyamqprpc_revisions VALUES ('', '', {CLOCK_MICROSECONDS})"
+_END_LEASE = "DELETE FROM pyamqprpc_revisions WHERE type = ''"
+_END_ABANDONED_LEASE = f"{_END_LEASE} AND base < {CLOCK_MICROSECONDS} - {LEASE} * 1e6"
+
+_NEEDS_LEASE = re.compile(r"(CREATE|DROP) TRIGGER |CREATE (PROCEDURE|FUNCTION) |ALTER TABLE ")
+_TABLE = re.compile(r"(?: ON|^ALTER TABLE) (`.*`) (?:FOR EACH ROW\n|ENABLE KEYS)")
+_TRIGGER = re.compile(r"DROP TRIGGER IF EXISTS (\S+)")
 
 
-def run_step(connection: sa.Connection, step: Step) -> None:
+def run_step(connection: sa.Connection, step: Step, patience: float) -> bool:
     """DDL commits by itself, so here every statement does, and each is tried again alone.
 
     DDL that waits for a table makes the table's writers fail with deadlocks. So it does not wait at
     all on MariaDB, and on MySQL for the least that can be set.
+
+    It returns false, and runs nothing, if an installer on another node of Galera came first. The
+    step is then out of date, and running it would undo that installer's work.
     """
     usual = query(connection, "SELECT @@lock_wait_timeout").scalar_one()
     least = 0 if catalog.is_mariadb(connection) else 1
     run(connection, "COMMIT", f"SET lock_wait_timeout = {least}")
     try:
-        with _turn_in_cluster(connection, step):
+        with _turn_in_cluster(connection, step, patience) as has_waited:
+            if has_waited:
+                return False
             for statement in step:
-                _run_when_free(connection, statement, pause=least or 0.005)
+                _run_when_free(connection, statement, patience, pause=least or 0.005)
+            return True
     finally:
         if not connection.invalidated:
             run(connection, f"SET lock_wait_timeout = {usual:d}")
 
 
 @contextlib.contextmanager
-def _turn_in_cluster(connection: sa.Connection, step: Step) -> Iterator[None]:
+def _turn_in_cluster(connection: sa.Connection, step: Step, patience: float) -> Iterator[bool]:
     """Galera hangs for good if two nodes make or drop one trigger at once.
 
     So an installer first takes a lease: a row of ``revisions`` with no type, which says when it
-    began. Only one node can commit that row.
+    began. Only one node can commit that row. This gives whether it had to wait for the lease.
     """
     if not (any(map(_NEEDS_LEASE.match, step)) and catalog.is_galera(connection)):
-        yield
+        yield False
         return
-    now = CLOCK_MICROSECONDS
-    release = "DELETE FROM pyamqprpc_revisions WHERE type = ''"
-    _run_when_free(connection, f"{release} AND base < {now} - {LEASE} * 1e6", pause=0.1)
-    take = f"INSERT INTO pyamqprpc_revisions VALUES ('', '', {now})"
-    _run_when_free(connection, take, pause=0.1)
+    _run_when_free(connection, _END_ABANDONED_LEASE, patience, LEASE_PAUSE)
+    failures = _run_when_free(connection, _TAKE_LEASE, patience, LEASE_PAUSE)
     try:
-        yield
+        yield failures > 0
     finally:
         if not connection.invalidated:
-            _run_when_free(connection, release, pause=0.1)
+            _run_when_free(connection, _END_LEASE, LOCK_PATIENCE, LEASE_PAUSE)
 
 
-def _run_when_free(connection: sa.Connection, statement: str, pause: float) -> None:
-    deadline = monotonic() + LOCK_PATIENCE
+def _run_when_free(connection: sa.Connection, statement: str, patience: float, pause: float) -> int:
+    """Returns how many tries failed."""
+    deadline = monotonic() + patience
+    failures = 0
     while True:
         try:
-            return run(connection, statement, "COMMIT")
+            run(connection, statement, "COMMIT")
+            return failures
         except sa.exc.DBAPIError as error:
             if errors.number(error) == errors.UNTRUSTED_CREATOR:
                 raise ConfigError("; ".join(catalog.UNTRUSTED)) from error
@@ -76,14 +88,16 @@ def _run_when_free(connection: sa.Connection, statement: str, pause: float) -> N
             run(connection, "ROLLBACK")
             if monotonic() > deadline:
                 raise ConfigError(
-                    f"waited {LOCK_PATIENCE:g} s for a moment at which no transaction uses "
+                    f"waited {patience:g} s for a moment at which no transaction uses "
                     f"{_table_behind(statement)}; try again once that work has ended or paused"
                 ) from error
+        failures += 1
         time.sleep(random.uniform(0, pause))
 
 
 def _table_behind(statement: str) -> str:
-    match = _TARGET.search(statement)
-    if match is None:
-        return "the tables of pyamqprpc"
-    return f"the table {match[1]}" if match[1] else f"the table of the trigger {match[2]}"
+    if match := _TABLE.search(statement):
+        return f"the table {match[1]}"
+    if match := _TRIGGER.match(statement):
+        return f"the table of the trigger {match[1]}"
+    return "the tables of pyamqprpc"

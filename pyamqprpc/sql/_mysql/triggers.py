@@ -49,6 +49,8 @@ CREATE_ROUTINES = (
     f"WHERE routine_schema = database() AND routine_name = '{PROCEDURE}')",
 )
 
+PARSED_LAST = "AFTER DELETE"  # MariaDB parses the triggers of a table in the order of their events.
+
 # A dump has the triggers, but by default no procedures. Without ours, a write goes through with no
 # note, and relays refuse the source until the next install.
 _WITHOUT_PROCEDURE = "DECLARE EXIT HANDLER FOR 1305 BEGIN END;"
@@ -114,6 +116,22 @@ class Trigger(NamedTuple):
         if self.defect(on_table):
             return False
         return _as_kept(on_table[self.name].body) == _as_kept(self.body)
+
+
+class EndMarker(NamedTuple):
+    """A trigger that does nothing, and that MariaDB parses after the table's others of ours.
+
+    So a cached copy of the table that has it is not broken. ``table_cache`` explains the fault.
+    """
+
+    name: str
+    table: str
+    event: str = PARSED_LAST
+    body: str = "BEGIN END"
+
+    @classmethod
+    def on(cls, table: str, type: str, tap: Tap) -> "EndMarker":
+        return cls(f"{tap.name(type)}_{_digest(table)[:8]}_z", table)
 
 
 class _TapSql:
@@ -341,6 +359,10 @@ def literal(text: str) -> str:
     if re.fullmatch(r'[\w ,./~"\[\]-]*', text, re.ASCII):
         return f"'{text}'"
     return f"_utf8mb4 X'{text.encode().hex()}'"
+
+
+def quote(name: str) -> str:
+    return "`{}`".format(name.replace("`", "``"))
 
 
 def _returns(path: Sequence[ForeignKey]) -> bool:

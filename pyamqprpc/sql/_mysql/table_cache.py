@@ -1,0 +1,95 @@
+"""Keeping a fault of MariaDB's table cache away from triggers.
+
+The server caches a *copy* of a table for each statement that uses it at one time, and parses the
+triggers as it opens each copy. If that statement is killed just then, the copy stays in the cache
+*broken*: it lacks the triggers from that point on. A write that gets it fails with error 1064, and
+so does ``CREATE TRIGGER``. ``DROP TRIGGER`` saves what the copy has, so the others are lost.
+
+On Galera, DDL kills the writers in its way on every node, and may then fail on one node unnoticed.
+It also empties the cache, so the next statement of an install would kill writers as they parse.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from pyamqprpc._errors import ConfigError
+from pyamqprpc.sql._backend import Step, run
+from pyamqprpc.sql._trouble import warn
+
+from . import catalog, errors, steps
+from .triggers import PARSED_LAST, quote
+
+SPARE_COPIES = 32  # So many statements can use a table at once before one of them opens a copy.
+SETTLE = 0.1  # In so many seconds, writers finish the copies that they have begun to open.
+MEND_PATIENCE = 1.0  # For so many seconds in each check, a relay tries to get a table's lock.
+
+_VIEW = "pyamqprpc_spare_copies"
+
+
+class TriggerChange(NamedTuple):
+    """A statement that makes or drops a trigger on a table."""
+
+    table: str
+    statement: str
+
+
+def on_sound_copies(changes: Iterable[TriggerChange], *, for_galera: bool) -> Step:
+    """The changes' statements, among others that keep them from getting a broken copy."""
+    step: Step = []
+    tables: set[str] = set()
+    for table, statement in changes:
+        refill = _open_spare_copies(table) if for_galera else []
+        if table not in tables:
+            tables.add(table)
+            step += [_discard_copies(table), *refill]
+        step += [statement, *refill]
+    return step
+
+
+def mend_if_broken(connection: sa.Connection, table: str) -> None:
+    """Discard a table's copies if the next writer on this server would get a broken one."""
+    if not _is_broken(connection, table):
+        return
+    cause = f"a killed statement broke the triggers of {table} in MariaDB's cache, so writes failed"
+    try:
+        if steps.run_step(connection, [_discard_copies(table)], MEND_PATIENCE):
+            warn("%s. This relay has had them reloaded", cause)
+    except (ConfigError, sa.exc.DBAPIError) as error:
+        cure = "have an administrator run FLUSH TABLES, since this relay cannot reload them"
+        warn("%s; %s", cause, cure, error=error)
+
+
+def _is_broken(connection: sa.Connection, table: str) -> bool:
+    """The catalog reads the triggers from disk, while ``SHOW CREATE TRIGGER`` asks a copy."""
+    stored = catalog.triggers(connection, table)
+    parsed_last = [name for name in stored if stored[name].event == PARSED_LAST]
+    if not parsed_last:
+        return False
+    last = max(parsed_last, key=lambda name: stored[name].order)
+    try:
+        run(connection, f"SHOW CREATE TRIGGER {quote(last)}")
+    except sa.exc.DBAPIError as error:
+        if errors.number(error) not in (errors.TRIGGER_NOT_LOADED, errors.NO_SUCH_TRIGGER):
+            raise
+        return errors.number(error) == errors.TRIGGER_NOT_LOADED
+    return False
+
+
+def _discard_copies(table: str) -> str:
+    """This changes nothing in InnoDB. ``FLUSH TABLES`` would do too, but needs a global right."""
+    return f"ALTER TABLE {quote(table)} ENABLE KEYS"
+
+
+def _open_spare_copies(table: str) -> Step:
+    """Fill the cache of every node, so that no writer has to open a copy.
+
+    Every node runs ``CREATE VIEW``, which opens a copy for each time that the view names the table.
+    """
+    reads = " UNION ALL ".join([f"SELECT 1 FROM {quote(table)}"] * SPARE_COPIES)
+    return [
+        f"CREATE OR REPLACE VIEW {_VIEW} AS {reads}",
+        f"DROP VIEW IF EXISTS {_VIEW}",
+        f"DO sleep({SETTLE})",
+    ]

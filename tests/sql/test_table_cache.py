@@ -1,0 +1,116 @@
+"""MariaDB keeps a broken copy of a table if a statement is killed while it parses the triggers."""
+
+import contextlib
+import random
+
+import pytest
+import sqlalchemy as sa
+
+from pyamqprpc import sql
+from pyamqprpc.sql._inspector import Inspection
+
+from .kit import add, asks_for_resync, on_mariadb, relayed
+from .models import Base, Group, Rule, groups
+
+pytestmark = on_mariadb
+
+OWN_TRIGGER = "CREATE TRIGGER own AFTER DELETE ON `groups` FOR EACH ROW SET @deleted = OLD.id"
+MAX_TRIES = 20_000
+
+
+def error_of_writing(db, table):
+    row = {"groups": add(Group, id=2), "rules": add(Rule, port=80, group_id=1)}[table]
+    try:
+        with db.engine.connect() as connection:
+            connection.execute(row)
+    except sa.exc.ProgrammingError as error:
+        return str(error.orig)
+    return ""
+
+
+def break_copy(db, mariadb, table, trigger):
+    """Kill reads at random moments, until one dies in a trigger whose name ends so."""
+    if mariadb.is_mysql:
+        pytest.skip("only MariaDB has this fault")
+    chance = random.Random(1)
+    has_fault = False
+    for tries in range(MAX_TRIES):
+        mariadb.execute("FLUSH TABLES")
+        limit = chance.uniform(0.00001, 0.0005)
+        with contextlib.suppress(sa.exc.DBAPIError):
+            db.commit(f"SET STATEMENT max_statement_time = {limit:f} FOR SELECT * FROM {table}")
+        error = error_of_writing(db, table)
+        if f"{trigger}' has an error in its body" in error:
+            return
+        has_fault = has_fault or bool(error)
+        if not has_fault and tries > MAX_TRIES / 10:
+            pytest.skip("this release of MariaDB does not show the fault")
+    pytest.fail(f"no read died in the trigger {trigger}")
+
+
+def triggers(db):
+    return {row[0] for row in db.commit("SHOW TRIGGERS")}
+
+
+@pytest.fixture
+def store(db):
+    Base.metadata.create_all(db.engine)
+    db.commit(add(Group, id=1))
+    return db.install(groups).store(groups)
+
+
+@pytest.mark.parametrize(
+    ("table", "trigger"), [("rules", "_insert"), ("rules", "_delete"), ("groups", "_d")]
+)
+def test_a_relay_mends_a_broken_copy_with_no_resync(db, mariadb, store, caplog, table, trigger):
+    inspection = Inspection(store)
+    inspection.run()
+    assert asks_for_resync(store)
+    break_copy(db, mariadb, table, trigger)
+    inspection.run()
+    assert error_of_writing(db, table) == ""
+    assert f"broke the triggers of {table} in MariaDB's cache" in caplog.text
+    inspection.run()
+    assert not asks_for_resync(store)
+
+
+def test_a_relay_that_may_not_alter_the_table_names_the_cure(db, mariadb, store, caplog):
+    mariadb.add_user("relay", "SELECT, INSERT, UPDATE, DELETE, TRIGGER, EXECUTE")
+    relay = sa.create_engine(mariadb.url(user="relay"), poolclass=sa.NullPool)
+    inspection = Inspection(db.transactions(groups, relay))
+    break_copy(db, mariadb, "rules", "_delete")
+    inspection.run()
+    assert "run FLUSH TABLES" in caplog.text
+    assert "ALTER command denied" in caplog.text
+    mariadb.execute("FLUSH TABLES")
+    assert error_of_writing(db, "rules") == ""
+
+
+def test_an_uninstall_from_a_broken_copy_keeps_the_applications_trigger(db, mariadb, store):
+    db.commit(OWN_TRIGGER)
+    break_copy(db, mariadb, "groups", "_d")
+    sql.uninstall(db.engine, groups)
+    assert triggers(db) == {"own"}
+
+
+def test_an_install_on_a_broken_copy_keeps_the_other_sources_triggers(db, mariadb, store):
+    names = sql.Source("names", Group.id, columns=[Group.name])
+    before = triggers(db)
+    break_copy(db, mariadb, "groups", "_update")
+    sql.install(db.engine, names)
+    assert triggers(db) > before
+    store = db.store(names)
+    db.commit(add(Group, id=3))
+    assert list(relayed(store)) == ["3"]
+
+
+def test_triggers_without_their_end_markers_work_and_an_install_adds_those(db, mariadb, store):
+    if mariadb.is_mysql:
+        pytest.skip("only MariaDB has them")
+    before = triggers(db)
+    markers = [name for name in before if name.endswith("_z")]
+    assert markers
+    db.commit(*(f"DROP TRIGGER {name}" for name in markers))
+    db.check(groups)
+    sql.install(db.engine, groups)
+    assert triggers(db) == before
