@@ -185,8 +185,12 @@ class Backend(abc.ABC):
         """Whether ``create_tap`` would now make better triggers than those that are in place."""
         return False
 
-    def mend_tables(self, connection: sa.Connection, taps: Sequence[Tap]) -> None:
-        """Have the server reload any triggers that it has cached wrongly, which fails writers."""
+    def probes(self, connection: sa.Connection, taps: Sequence[Tap]) -> Mapping[str, str]:
+        """For each table whose triggers the server may cache wrongly, one that would show it."""
+        return {}
+
+    def mend_tables(self, connection: sa.Connection, probes: Mapping[str, str]) -> None:
+        """Have the server reload the tables whose ``probes`` show that they would fail writers."""
         return
 
     def catch_up(self, connection: sa.Connection, type: str, tap: Tap) -> Step:

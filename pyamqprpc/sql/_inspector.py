@@ -14,7 +14,7 @@ import hashlib
 import math
 import threading
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import sqlalchemy as sa
 
@@ -35,6 +35,7 @@ from ._vigil import RosterEntry, Vigil
 
 CHECK_EVERY = 5.0  # seconds
 RETRY_AFTER = 0.5  # seconds between checks while a source has a fault, or cannot be checked
+MEND_EVERY = 0.5  # seconds. A probe meets a wrongly cached table only as often as a writer does.
 TAKE_OVER_AFTER = 12.0  # A challenge that has stood for so many seconds has found no working relay.
 ABANDONED_AFTER = 600.0  # A source whose notes have waited for so many seconds has no relay.
 
@@ -57,6 +58,8 @@ class Inspection:
         self._vigil = Vigil()
         #: Whether a check has found a fault since watchers last resynced.
         self._had_fault = False
+        #: What the last check has found for `mend_tables` to try.
+        self._probes: Mapping[str, str] = {}
 
     def run(self, *, takes_over: bool = False, is_last: bool = False) -> None:
         """Raises ``ConfigError`` for a fault, and ``Superseded`` while the relay is to stand by."""
@@ -91,6 +94,17 @@ class Inspection:
         self._vigil = vigil
         self._post(others, is_last)
 
+    def mend_tables(self) -> None:
+        """Keep the server from failing writers with triggers that it has cached wrongly."""
+        if not self._probes:
+            return
+        # The next check reports an outage or a missing trigger.
+        with (
+            contextlib.suppress(sa.exc.SQLAlchemyError, Error),
+            self._database.connect("checking") as connection,
+        ):
+            self._database.backend.mend_tables(connection, self._probes)
+
     def hand_over(self) -> None:
         """As the relay closes, vouch for those that have just started, and tell later ones so."""
         if self._roster:
@@ -124,7 +138,7 @@ class Inspection:
             self._roster.tidy(connection, others)
 
     def examine(self) -> tuple[SourceRow, str]:
-        """Check the source, storing nothing, and give its row and the digest of its storage."""
+        """Check the source, changing nothing, and give its row and the digest of its storage."""
         transactions = self._transactions
         backend = self._database.backend
         with self._database.connect("checking") as connection, backend.examining(connection):
@@ -133,7 +147,7 @@ class Inspection:
             except ConfigError:
                 self._had_fault = True
                 raise
-            backend.mend_tables(connection, transactions.taps)
+            self._probes = backend.probes(connection, transactions.taps)
             connection.rollback()
             # The row is read first, so that it is never newer than the storage.
             row = transactions.current_row(connection)
@@ -302,11 +316,16 @@ class Inspector:
                     inspection.hand_over()
 
     def _rest(self) -> bool:
-        """Returns false once the relay is stopping."""
-        shortest = min(RETRY_AFTER, CHECK_EVERY)
+        """Mend tables until the next check is due. Returns false once the relay is stopping."""
         has_fault = self._has_failed or any(progress.fault for _, progress in self._sources)
-        if not self._stopping.wait(shortest) and not has_fault:
-            self._wake.wait(CHECK_EVERY - shortest)
+        due = monotonic() + (0 if has_fault else CHECK_EVERY)
+        self._stopping.wait(min(RETRY_AFTER, CHECK_EVERY))
+        while not self._stopping.is_set():
+            for inspection, _ in self._sources:
+                inspection.mend_tables()
+            left = due - monotonic()
+            if left <= 0 or self._wake.wait(min(MEND_EVERY, left)):
+                break
         self._wake.clear()
         return not self._stopping.is_set()
 

@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import sqlalchemy as sa
 
-from pyamqprpc import sql
+from pyamqprpc import ConfigError, sql
 from pyamqprpc.sql import _inspector, _progress
+from pyamqprpc.sql._mysql import steps
 from tests.kit import wait_until
 from tests.kit.galera import Galera
 
@@ -192,9 +193,11 @@ def test_installers_on_every_node_at_once_do_not_hang_the_cluster(nodes):
             sql.uninstall(nodes[0].engine, groups)
 
 
-def test_installing_beside_writers_leaves_every_node_with_the_same_triggers(cluster, nodes):
+@contextlib.contextmanager
+def writing_on(*nodes):
+    """In the block, each of these nodes has a writer who keeps updating rows of its own."""
+
     def write(node, id):
-        node.commit(add(Group, id=id), add(Rule, port=id, group_id=id))
         for number in itertools.count():
             rename = sa.update(Group).where(Group.id == id).values(name=str(number))
             touch = sa.update(Rule).where(Rule.port == id).values(group_id=id)
@@ -205,29 +208,47 @@ def test_installing_beside_writers_leaves_every_node_with_the_same_triggers(clus
             if done.wait(0.002):
                 return
 
-    def triggers_by_node():
-        names = "SELECT trigger_name FROM information_schema.triggers WHERE trigger_schema = 'app'"
-        return {
-            frozenset(node.execute("SET wsrep_sync_wait = 15", names)) for node in cluster.nodes
-        }
-
     Group.metadata.create_all(nodes[0].engine)
-    nodes[0].commit("CREATE TRIGGER own AFTER DELETE ON groups FOR EACH ROW SET @id = OLD.id")
-    before = triggers_by_node()
+    for id in range(len(nodes)):
+        nodes[0].commit(add(Group, id=id), add(Rule, port=id, group_id=id))
     done = threading.Event()
-    with ThreadPoolExecutor(6) as pool:
-        writers = [pool.submit(write, nodes[id % 2], id) for id in range(6)]
+    with ThreadPoolExecutor(len(nodes)) as pool:
+        writers = [pool.submit(write, node, id) for id, node in enumerate(nodes)]
         try:
-            wait_until(lambda: nodes[0].commit(sa.select(sa.func.count(Rule.port))) == [(6,)])
-            for _ in range(4):
-                sql.install(nodes[0].engine, groups)
-                assert len(triggers_by_node()) == 1
-                sql.uninstall(nodes[0].engine, groups)
-                assert triggers_by_node() == before
+            yield
         finally:
             done.set()
     for writer in writers:
         writer.result()
+
+
+def triggers_by_node(cluster):
+    names = "SELECT trigger_name FROM information_schema.triggers WHERE trigger_schema = 'app'"
+    return [set(node.execute("SET wsrep_sync_wait = 15", names)) for node in cluster.nodes]
+
+
+def test_installing_beside_writers_on_its_node_loses_no_trigger_on_any(cluster, nodes):
+    node = nodes[0]
+    with writing_on(*[node] * 6):
+        node.commit("CREATE TRIGGER own AFTER DELETE ON groups FOR EACH ROW SET @id = OLD.id")
+        for _ in range(3):
+            sql.install(node.engine, groups)
+            first, second, third = triggers_by_node(cluster)
+            assert first == second == third
+            sql.uninstall(node.engine, groups)
+            assert triggers_by_node(cluster) == [{("own",)}] * 3
+
+
+@pytest.mark.parametrize("installer", [0, 2])
+def test_installing_is_refused_while_writers_use_other_nodes(
+    cluster, nodes, monkeypatch, installer
+):
+    monkeypatch.setattr(steps, "LOCK_PATIENCE", 2)
+    with writing_on(*nodes[:2]), pytest.raises(ConfigError, match="pause its writers"):
+        sql.install(nodes[installer].engine, groups)
+    assert triggers_by_node(cluster) == [set()] * 3
+    sql.install(nodes[installer].engine, groups)
+    nodes[1].check(groups)
 
 
 @pytest.mark.parametrize("seed", range(1, 5))

@@ -7,15 +7,17 @@ import pytest
 import sqlalchemy as sa
 
 from pyamqprpc import sql
+from pyamqprpc.sql import _inspector
 from pyamqprpc.sql._inspector import Inspection
+from tests.kit import wait_until
 
-from .kit import add, asks_for_resync, on_mariadb, relayed
+from .kit import add, asks_for_resync, data_of, group, on_mariadb, relayed
 from .models import Base, Group, Rule, groups
 
 pytestmark = on_mariadb
 
 OWN_TRIGGER = "CREATE TRIGGER own AFTER DELETE ON `groups` FOR EACH ROW SET @deleted = OLD.id"
-MAX_TRIES = 20_000
+MAX_TRIES = 10_000
 
 
 def error_of_writing(db, table):
@@ -67,11 +69,23 @@ def test_a_relay_mends_a_broken_copy_with_no_resync(db, mariadb, store, caplog, 
     inspection.run()
     assert asks_for_resync(store)
     break_copy(db, mariadb, table, trigger)
-    inspection.run()
+    inspection.mend_tables()
     assert error_of_writing(db, table) == ""
     assert f"broke the triggers of {table} in MariaDB's cache" in caplog.text
     inspection.run()
     assert not asks_for_resync(store)
+
+
+@pytest.mark.parametrize("table", ["groups", "rules"])
+def test_a_relay_starts_on_a_broken_copy_and_mends_it_before_its_next_check(
+    db, mariadb, store, memory_bus, monkeypatch, table
+):
+    monkeypatch.setattr(_inspector, "CHECK_EVERY", 3600)
+    break_copy(db, mariadb, table, "_insert")
+    sql.publish(memory_bus, db.engine, groups)
+    wait_until(lambda: error_of_writing(db, table) == "")
+    watch = memory_bus.watch("groups", everything=True, audit=None)
+    wait_until(lambda: data_of(watch) == {"1": group()})
 
 
 def test_a_relay_that_may_not_alter_the_table_names_the_cure(db, mariadb, store, caplog):
@@ -80,6 +94,7 @@ def test_a_relay_that_may_not_alter_the_table_names_the_cure(db, mariadb, store,
     inspection = Inspection(db.transactions(groups, relay))
     break_copy(db, mariadb, "rules", "_delete")
     inspection.run()
+    inspection.mend_tables()
     assert "run FLUSH TABLES" in caplog.text
     assert "ALTER command denied" in caplog.text
     mariadb.execute("FLUSH TABLES")

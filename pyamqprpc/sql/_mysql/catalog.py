@@ -112,6 +112,23 @@ def is_galera(connection: sa.Connection) -> bool:
     return _cluster_settings(connection).get("wsrep_on") == "ON"
 
 
+def commits_of_other_nodes(connection: sa.Connection) -> int:
+    """It rises with each commit on another node of Galera, and dips while one is under way here."""
+    text = "SHOW GLOBAL STATUS WHERE variable_name IN ('wsrep_last_committed', 'wsrep_replicated')"
+    counts = {name: int(value) for name, value in _rows(connection, text)}
+    return counts["wsrep_last_committed"] - counts["wsrep_replicated"]
+
+
+def was_written(connection: sa.Connection, seconds: int) -> bool:
+    """Whether a table of the application's has changed in the last so many seconds, on any node."""
+    text = """
+        SELECT EXISTS (
+            SELECT 1 FROM information_schema.tables
+            WHERE table_schema = database() AND left(table_name, 10) <> 'pyamqprpc_'
+                AND update_time > now() - INTERVAL :seconds SECOND)"""
+    return bool(_rows(connection, text, seconds=seconds)[0][0])
+
+
 def _cluster_settings(connection: sa.Connection) -> dict[str, str]:
     """A server has only those of the plugins that it has loaded."""
     text = """

@@ -17,6 +17,7 @@ from . import catalog, errors
 LOCK_PATIENCE = 30.0  # For so many seconds, an installer tries again to get a table's lock.
 LEASE = 120  # After so many seconds, the lease of an installer on Galera counts as abandoned.
 LEASE_PAUSE = 0.1  # Tries to take or end the lease are at most so many seconds apart.
+QUIET = 2  # A database is at rest after so many seconds with no write. Its times are in seconds.
 
 CLOCK_MICROSECONDS = "timestampdiff(microsecond, '1970-01-01', utc_timestamp(6))"
 
@@ -24,6 +25,7 @@ _TAKE_LEASE = f"INSERT INTO pyamqprpc_revisions VALUES ('', '', {CLOCK_MICROSECO
 _END_LEASE = "DELETE FROM pyamqprpc_revisions WHERE type = ''"
 _END_ABANDONED_LEASE = f"{_END_LEASE} AND base < {CLOCK_MICROSECONDS} - {LEASE} * 1e6"
 
+_CHANGES_TRIGGER = re.compile(r"(CREATE|DROP) TRIGGER ")
 _NEEDS_LEASE = re.compile(r"(CREATE|DROP) TRIGGER |CREATE (PROCEDURE|FUNCTION) |ALTER TABLE ")
 _TABLE = re.compile(r"(?: ON|^ALTER TABLE) (`.*`) (?:FOR EACH ROW\n|ENABLE KEYS)")
 _TRIGGER = re.compile(r"DROP TRIGGER IF EXISTS (\S+)")
@@ -45,6 +47,8 @@ def run_step(connection: sa.Connection, step: Step, patience: float) -> bool:
         with _turn_in_cluster(connection, step, patience) as has_waited:
             if has_waited:
                 return False
+            if any(map(_CHANGES_TRIGGER.match, step)) and catalog.is_galera(connection):
+                _await_one_writing_node(connection, patience)
             for statement in step:
                 _run_when_free(connection, statement, patience, pause=least or 0.005)
             return True
@@ -70,6 +74,26 @@ def _turn_in_cluster(connection: sa.Connection, step: Step, patience: float) -> 
     finally:
         if not connection.invalidated:
             _run_when_free(connection, _END_LEASE, LOCK_PATIENCE, LEASE_PAUSE)
+
+
+def _await_one_writing_node(connection: sa.Connection, patience: float) -> None:
+    """Wait until the database is at rest, or no other node commits.
+
+    Writers on two nodes kill each other when they conflict. That can make a node miss a trigger's
+    DDL, as ``table_cache`` explains, and no connection to another node could find that out.
+    """
+    deadline = monotonic() + patience
+    while catalog.was_written(connection, QUIET):
+        before = catalog.commits_of_other_nodes(connection)
+        time.sleep(QUIET / 2)
+        if catalog.commits_of_other_nodes(connection) <= before:
+            return
+        if monotonic() > deadline:
+            raise ConfigError(
+                f"for {patience:g} s the database has been written to while other nodes of Galera "
+                "commit, which can leave a node without a trigger; pause its writers, or send all "
+                "the cluster's writers and relays to the node of this connection"
+            )
 
 
 def _run_when_free(connection: sa.Connection, statement: str, patience: float, pause: float) -> int:

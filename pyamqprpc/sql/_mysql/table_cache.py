@@ -23,7 +23,7 @@ from .triggers import PARSED_LAST, quote
 
 SPARE_COPIES = 32  # So many statements can use a table at once before one of them opens a copy.
 SETTLE = 0.1  # In so many seconds, writers finish the copies that they have begun to open.
-MEND_PATIENCE = 1.0  # For so many seconds in each check, a relay tries to get a table's lock.
+MEND_PATIENCE = 1.0  # For so many seconds at a time, a relay tries to get a table's lock.
 
 _VIEW = "pyamqprpc_spare_copies"
 
@@ -48,9 +48,20 @@ def on_sound_copies(changes: Iterable[TriggerChange], *, for_galera: bool) -> St
     return step
 
 
-def mend_if_broken(connection: sa.Connection, table: str) -> None:
+def last_triggers(connection: sa.Connection, tables: Iterable[str]) -> dict[str, str]:
+    """The trigger that the server parses last, for each table. It is usually an ``EndMarker``."""
+    found = {}
+    for table in tables:
+        stored = catalog.triggers(connection, table)
+        orders = {stored[name].order: name for name in stored if stored[name].event == PARSED_LAST}
+        if orders:
+            found[table] = orders[max(orders)]
+    return found
+
+
+def mend_if_broken(connection: sa.Connection, table: str, last_trigger: str) -> None:
     """Discard a table's copies if the next writer on this server would get a broken one."""
-    if not _is_broken(connection, table):
+    if _is_cached(connection, last_trigger):
         return
     cause = f"a killed statement broke the triggers of {table} in MariaDB's cache, so writes failed"
     try:
@@ -61,20 +72,15 @@ def mend_if_broken(connection: sa.Connection, table: str) -> None:
         warn("%s; %s", cause, cure, error=error)
 
 
-def _is_broken(connection: sa.Connection, table: str) -> bool:
-    """The catalog reads the triggers from disk, while ``SHOW CREATE TRIGGER`` asks a copy."""
-    stored = catalog.triggers(connection, table)
-    parsed_last = [name for name in stored if stored[name].event == PARSED_LAST]
-    if not parsed_last:
-        return False
-    last = max(parsed_last, key=lambda name: stored[name].order)
+def _is_cached(connection: sa.Connection, trigger: str) -> bool:
+    """This statement asks the copy that the next writer would get. The catalog reads the disk."""
     try:
-        run(connection, f"SHOW CREATE TRIGGER {quote(last)}")
+        run(connection, f"SHOW CREATE TRIGGER {quote(trigger)}")
     except sa.exc.DBAPIError as error:
-        if errors.number(error) not in (errors.TRIGGER_NOT_LOADED, errors.NO_SUCH_TRIGGER):
-            raise
-        return errors.number(error) == errors.TRIGGER_NOT_LOADED
-    return False
+        if errors.number(error) == errors.TRIGGER_NOT_LOADED:
+            return False
+        raise
+    return True
 
 
 def _discard_copies(table: str) -> str:
