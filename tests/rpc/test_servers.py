@@ -381,7 +381,7 @@ def test_a_ping_passes_the_calls_that_wait_for_a_busy_named_server(any_connect):
     any_connect().serve("desk", desk, server="one", workers=2)
     client = any_connect().client("desk", server="one", timeout=200)
     futures = [client.submit("hold", tag=tag) for tag in range(6)]
-    desk.wait_for(0, 1)
+    wait_until(lambda: len(desk.started) == 2)  # Calls come in no guaranteed order.
     try:
         assert client.options(timeout=10).call(PING) == "pong"
     finally:
