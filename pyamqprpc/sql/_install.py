@@ -43,7 +43,8 @@ def ddl(dialect: sa.Dialect, *sources: Source) -> list[str]:
     On MariaDB and MySQL they serve only tables that no cascade reaches, since a cascade's trigger
     needs the rules and the indexes' names from the database itself. A cascade that the metadata
     shows is a :class:`~pyamqprpc.ConfigError`, and ``publish`` refuses any other. There they also
-    note every update, unless the source has ``columns`` or a ``model``.
+    note every update, unless the source has ``columns`` or a ``model``. On Galera, run them from
+    one process, on the only node that takes writes.
     """
     backend = backend_of(dialect)
     definitions = definitions_of(sources)
@@ -70,8 +71,8 @@ def install(engine: sa.Engine | sa.Connection, *sources: Source) -> None:
 
     It locks one table at a time. On PostgreSQL it waits 0.4 s for each, lets your traffic pass, and
     tries again. On MariaDB it never waits, but needs a moment at which no transaction uses the
-    table. On MySQL it waits a second at a time, and on Galera it aborts the transactions in its
-    way.
+    table. On MySQL it waits a second at a time. On Galera it aborts the transactions in its way,
+    and needs a moment at which the database is not written to, or no other node commits.
 
     It raises :class:`~pyamqprpc.ConfigError` for a table that it cannot follow, for lack of a
     right, and for a table that has stayed in use for 30 s.

@@ -16,6 +16,8 @@ from tests.push.kit import settle
 from .random_schemas import KEYS, WORDS, Schema, View
 
 CONFLICT = re.compile("[Dd]eadlock|would lead to a duplicate entry")
+# Galera's conflicts can break a node's table cache, and one of the writers' nodes has no relay.
+BROKEN_CACHE = "has an error in its body"
 WRITERS = 3
 TRANSACTIONS = 12  # by each writer, in one burst
 
@@ -30,6 +32,7 @@ class Trial(contextlib.ExitStack):
         super().__init__()
         self._writers_engines = writers or itertools.repeat(db.engine)
         self._relays_engines = relays or itertools.repeat(db.engine)
+        self._is_cluster = writers is not None
         self.upsets = Counter()
         self._db = db
         self._connect = connect
@@ -108,6 +111,8 @@ class Trial(contextlib.ExitStack):
             with next(self._writers_engines).connect() as connection:
                 yield connection
         except sa.exc.DBAPIError as error:
+            if self._is_cluster and BROKEN_CACHE in str(error):
+                return
             is_conflict = isinstance(error, sa.exc.IntegrityError) or CONFLICT.search(str(error))
             if not is_conflict or "pyamqprpc" in str(error):
                 raise
