@@ -43,8 +43,8 @@ def ddl(dialect: sa.Dialect, *sources: Source) -> list[str]:
     On MariaDB and MySQL they serve only tables that no cascade reaches, since a cascade's trigger
     needs the rules and the indexes' names from the database itself. A cascade that the metadata
     shows is a :class:`~pyamqprpc.ConfigError`, and ``publish`` refuses any other. There they also
-    note every update, unless the source has ``columns`` or a ``model``. On Galera, run them from
-    one process, on the only node that takes writes.
+    note every update, unless the source has ``columns`` or a ``model``. On Galera they raise an
+    error, since only ``install`` can keep the nodes alike.
     """
     backend = backend_of(dialect)
     definitions = definitions_of(sources)

@@ -251,6 +251,31 @@ def test_installing_is_refused_while_writers_use_other_nodes(
     nodes[1].check(groups)
 
 
+def test_installing_beside_a_migration_does_not_hang_the_cluster(cluster, nodes):
+    def migrate():
+        while not done.wait(0.05):
+            cluster.nodes[1].execute("ALTER TABLE app.rules COMMENT 'migrated'")
+
+    Group.metadata.create_all(nodes[0].engine)
+    done = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        migration = pool.submit(migrate)
+        try:
+            sql.install(nodes[0].engine, groups)
+        finally:
+            done.set()
+    migration.result()
+    nodes[2].check(groups)
+
+
+def test_the_statements_of_ddl_refuse_galera_before_they_make_a_trigger(cluster, nodes):
+    Group.metadata.create_all(nodes[0].engine)
+    statements = sql.ddl(nodes[0].engine.dialect, sql.Source("groups", Group.id))
+    with pytest.raises(sa.exc.DBAPIError, match="call sql.install instead"):
+        nodes[0].commit(*statements)
+    assert triggers_by_node(cluster) == [set()] * 3
+
+
 @pytest.mark.parametrize("seed", range(1, 5))
 def test_every_synced_cache_equals_the_cluster_on_a_random_schema(
     nodes, memory_connect, monkeypatch, seed

@@ -82,7 +82,7 @@ def test_ddl_refuses_a_cascade_that_the_metadata_shows_if_it_changes_resources(r
 def test_the_statements_of_this_version_stay_as_they_are():
     """Databases hold them. A change needs a new VERSION, and statements that upgrade to it."""
     # These guard against broken copies of tables. Triggers work without them.
-    guard = re.compile(r"ALTER TABLE|.* VIEW |DO sleep|.* TRIGGER .*_z\b")
+    guard = re.compile(r"ALTER TABLE|/\*M!|.* TRIGGER .*_z\b")
     statements = sql.ddl(mysql.dialect(), *sources_of_tables()[:2])
     text = repr([statement for statement in statements if not guard.match(statement)])
     assert (VERSION, hashlib.sha256(text.encode()).hexdigest()[:12]) == (2, "66ed36e82b69")

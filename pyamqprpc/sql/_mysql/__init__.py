@@ -174,9 +174,8 @@ class MySQL(HexKeys):
         if connection is None:
             own = TableWriter(self, type, tap).triggers(None)
             changes = _replacements([*own, EndMarker.on(tap.table, type, tap)])
-            # The server may be of any kind, and these statements harm none.
-            guarded = table_cache.on_sound_copies(changes, for_galera=True)
-            return [*triggers.CREATE_ROUTINES, *guarded]
+            guarded = table_cache.on_sound_copies(changes, is_galera=False)
+            return [table_cache.REFUSE_GALERA, *triggers.CREATE_ROUTINES, *guarded]
         step: Step = []
         if not _has_routines(connection):
             step += triggers.DROP_ROUTINES
@@ -422,7 +421,7 @@ def _drop_triggers(connection: sa.Connection, names: Collection[str]) -> Step:
 def _guarded(connection: sa.Connection, changes: Sequence[TriggerChange]) -> Step:
     if not catalog.is_mariadb(connection):
         return [change.statement for change in changes]
-    return table_cache.on_sound_copies(changes, for_galera=catalog.is_galera(connection))
+    return table_cache.on_sound_copies(changes, is_galera=catalog.is_galera(connection))
 
 
 def _has_routines(connection: sa.Connection) -> bool:

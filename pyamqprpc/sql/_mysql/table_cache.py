@@ -25,7 +25,17 @@ SPARE_COPIES = 32  # So many statements can use a table at once before one of th
 SETTLE = 0.1  # In so many seconds, writers finish the copies that they have begun to open.
 MEND_PATIENCE = 1.0  # For so many seconds at a time, a relay tries to get a table's lock.
 
-_VIEW = "pyamqprpc_spare_copies"
+# Only MariaDB reads what is in this kind of comment.
+REFUSE_GALERA = """/*M!
+    IF EXISTS (
+        SELECT 1 FROM information_schema.global_variables
+        WHERE variable_name = 'wsrep_on' AND variable_value = 'ON')
+    THEN
+        SIGNAL SQLSTATE '45000' SET MESSAGE_TEXT =
+            'on Galera, sql.ddl can leave a node without triggers; call sql.install instead';
+    END IF */"""
+
+_OPENER = "pyamqprpc_spare_copies"  # It names both a view and a function.
 
 
 class TriggerChange(NamedTuple):
@@ -35,16 +45,14 @@ class TriggerChange(NamedTuple):
     statement: str
 
 
-def on_sound_copies(changes: Iterable[TriggerChange], *, for_galera: bool) -> Step:
+def on_sound_copies(changes: Iterable[TriggerChange], *, is_galera: bool) -> Step:
     """The changes' statements, among others that keep them from getting a broken copy."""
-    step: Step = []
-    tables: set[str] = set()
+    by_table: dict[str, Step] = {}
     for table, statement in changes:
-        refill = _open_spare_copies(table) if for_galera else []
-        if table not in tables:
-            tables.add(table)
-            step += [_discard_copies(table), *refill]
-        step += [statement, *refill]
+        by_table.setdefault(table, [_discard_copies(table)]).append(statement)
+    step: Step = []
+    for table, statements in by_table.items():
+        step += _with_spare_copies(table, statements) if is_galera else statements
     return step
 
 
@@ -88,14 +96,20 @@ def _discard_copies(table: str) -> str:
     return f"ALTER TABLE {quote(table)} ENABLE KEYS"
 
 
-def _open_spare_copies(table: str) -> Step:
-    """Fill the cache of every node, so that no writer has to open a copy.
+def _with_spare_copies(table: str, statements: Step) -> Step:
+    """Fill the cache of every node after each statement, so that no writer has to open a copy.
 
-    Every node runs ``CREATE VIEW``, which opens a copy for each time that the view names the table.
+    Every node runs ``REPAIR VIEW``. It changes nothing, but opens all that the view may read. The
+    view reads the table only through a function that is filled in later, since a ``CREATE VIEW``
+    that opens a table hangs the cluster if it meets other DDL on that table.
     """
-    reads = " UNION ALL ".join([f"SELECT 1 FROM {quote(table)}"] * SPARE_COPIES)
-    return [
-        f"CREATE OR REPLACE VIEW {_VIEW} AS {reads}",
-        f"DROP VIEW IF EXISTS {_VIEW}",
-        f"DO sleep({SETTLE})",
+    function = f"CREATE OR REPLACE FUNCTION {_OPENER} () RETURNS integer READS SQL DATA RETURN"
+    reads = [f"SELECT 1 FROM {quote(table)} AS copy_{number}" for number in range(SPARE_COPIES)]
+    step = [
+        f"{function} 1",
+        f"CREATE OR REPLACE VIEW {_OPENER} AS SELECT {_OPENER}()",
+        f"{function} ({' UNION '.join(reads)})",
     ]
+    for statement in statements:
+        step += [statement, f"REPAIR VIEW {_OPENER}", f"DO sleep({SETTLE})"]
+    return [*step, f"DROP VIEW IF EXISTS {_OPENER}", f"DROP FUNCTION IF EXISTS {_OPENER}"]
