@@ -185,13 +185,13 @@ class Backend(abc.ABC):
         """Whether ``create_tap`` would now make better triggers than those that are in place."""
         return False
 
-    def probes(self, connection: sa.Connection, taps: Sequence[Tap]) -> Mapping[str, str]:
+    def probes(self, connection: sa.Connection, taps: Sequence[Tap]) -> dict[str, str]:
         """For each table whose triggers the server may cache wrongly, one that would show it."""
         return {}
 
-    def mend_tables(self, connection: sa.Connection, probes: Mapping[str, str]) -> None:
-        """Have the server reload the tables whose ``probes`` show that they would fail writers."""
-        return
+    def mend_table(self, connection: sa.Connection, table: str, probe: str) -> bool:
+        """Have the server reload the table if its probe fails. Returns whether it is now sound."""
+        return True
 
     def catch_up(self, connection: sa.Connection, type: str, tap: Tap) -> Step:
         """What a relay must run for an installed tap to keep up with its table, if anything."""

@@ -14,7 +14,7 @@ import hashlib
 import math
 import threading
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import sqlalchemy as sa
 
@@ -59,7 +59,7 @@ class Inspection:
         #: Whether a check has found a fault since watchers last resynced.
         self._had_fault = False
         #: What the last check has found for `mend_tables` to try.
-        self._probes: Mapping[str, str] = {}
+        self._probes: dict[str, str] = {}
 
     def run(self, *, takes_over: bool = False, is_last: bool = False) -> None:
         """Raises ``ConfigError`` for a fault, and ``Superseded`` while the relay is to stand by."""
@@ -95,15 +95,19 @@ class Inspection:
         self._post(others, is_last)
 
     def mend_tables(self) -> None:
-        """Keep the server from failing writers with triggers that it has cached wrongly."""
+        """Keep the server from failing writers with triggers that it has cached wrongly.
+
+        A table that cannot be mended is left alone until the next check. That check also reports
+        whatever is raised here, such as an outage or a missing trigger.
+        """
         if not self._probes:
             return
-        # The next check reports an outage or a missing trigger.
-        with (
-            contextlib.suppress(sa.exc.SQLAlchemyError, Error),
-            self._database.connect("checking") as connection,
-        ):
-            self._database.backend.mend_tables(connection, self._probes)
+        backend = self._database.backend
+        with contextlib.suppress(Exception), self._database.connect("checking") as connection:
+            for table in list(self._probes):
+                probe = self._probes.pop(table)
+                if backend.mend_table(connection, table, probe):
+                    self._probes[table] = probe
 
     def hand_over(self) -> None:
         """As the relay closes, vouch for those that have just started, and tell later ones so."""

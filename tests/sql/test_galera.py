@@ -18,6 +18,7 @@ from .kit import Db, add, asks_for_resync, data_of, group
 from .model import UPSETS, Trial
 from .models import Group, Rule, groups
 from .test_cascades import CHAIN, source_of
+from .test_table_cache import break_copy, error_of_writing
 
 pytestmark = pytest.mark.galera
 
@@ -266,6 +267,13 @@ def test_installing_beside_a_migration_does_not_hang_the_cluster(cluster, nodes)
             done.set()
     migration.result()
     nodes[2].check(groups)
+
+
+def test_a_relay_mends_the_broken_copy_on_its_node(cluster, nodes, memory_bus):
+    nodes[0].install().commit(add(Group, id=1))
+    break_copy(nodes[1], cluster.nodes[1], "rules", "_insert")
+    sql.publish(memory_bus, nodes[1].engine, groups)
+    wait_until(lambda: error_of_writing(nodes[1], "rules") == "")
 
 
 def test_the_statements_of_ddl_refuse_galera_before_they_make_a_trigger(cluster, nodes):

@@ -88,6 +88,44 @@ def test_a_relay_starts_on_a_broken_copy_and_mends_it_before_its_next_check(
     wait_until(lambda: data_of(watch) == {"1": group()})
 
 
+def test_a_table_in_use_is_left_until_the_next_check(db, mariadb, store, caplog):
+    inspection = Inspection(store)
+    inspection.run()
+    break_copy(db, mariadb, "rules", "_insert")
+    reader = db.begin(sa.select(Rule))
+    inspection.mend_tables()
+    inspection.mend_tables()
+    assert caplog.text.count("the table stays in use") == 1
+    reader.rollback()
+    inspection.run()
+    inspection.mend_tables()
+    assert error_of_writing(db, "rules") == ""
+
+
+def test_a_probe_that_fails_stops_neither_the_relay_nor_the_other_probes(db, mariadb, store):
+    inspection = Inspection(store)
+    inspection.run()
+    on_groups = [row[0] for row in db.commit("SHOW TRIGGERS LIKE 'groups'")]
+    db.commit(*(f"DROP TRIGGER {name}" for name in on_groups))
+    break_copy(db, mariadb, "rules", "_insert")
+    inspection.mend_tables()
+    inspection.mend_tables()
+    assert error_of_writing(db, "rules") == ""
+
+
+def test_no_table_is_copied_although_the_servers_default_is_to(db, mariadb, store):
+    if mariadb.is_mysql:
+        pytest.skip("only MariaDB has this setting")
+    migration = db.begin("SET alter_algorithm = COPY")
+    table_ids = (
+        "SELECT table_id FROM information_schema.innodb_sys_tables WHERE name = 'app/groups'"
+    )
+    before = mariadb.execute(table_ids)
+    sql.uninstall(migration, groups)
+    assert before
+    assert mariadb.execute(table_ids) == before
+
+
 def test_a_relay_that_may_not_alter_the_table_names_the_cure(db, mariadb, store, caplog):
     mariadb.add_user("relay", "SELECT, INSERT, UPDATE, DELETE, TRIGGER, EXECUTE")
     relay = sa.create_engine(mariadb.url(user="relay"), poolclass=sa.NullPool)

@@ -161,7 +161,8 @@ class QueueConsumer:
         self._stop_now()
 
     async def _stop_after_acks(self, channel: Channel) -> None:
-        timeout = self._settings.timings.close_silence
+        # This wait ends before the close would take the broker for silent, and skip later steps.
+        timeout = self._settings.timings.close_silence / 2
         await last_acks.flush(self._io.timers, channel, self.queue, FILLER, timeout)
         self._stop_now()
 

@@ -260,15 +260,14 @@ class MySQL(HexKeys):
         tables = {trigger.table for trigger in self._triggers(connection, type, tap)}
         return [EndMarker.on(table, type, tap) for table in sorted(tables)]
 
-    def probes(self, connection: sa.Connection, taps: Sequence[Tap]) -> Mapping[str, str]:
+    def probes(self, connection: sa.Connection, taps: Sequence[Tap]) -> dict[str, str]:
         if not catalog.is_mariadb(connection):
             return {}
         tables = {table for tap in taps for table in catalog.with_ancestors(connection, tap)}
         return table_cache.last_triggers(connection, tables)
 
-    def mend_tables(self, connection: sa.Connection, probes: Mapping[str, str]) -> None:
-        for table, last_trigger in probes.items():
-            table_cache.mend_if_broken(connection, table, last_trigger)
+    def mend_table(self, connection: sa.Connection, table: str, probe: str) -> bool:
+        return table_cache.is_cached(connection, probe) or table_cache.mend(connection, table)
 
     def examining(self, connection: sa.Connection) -> AbstractContextManager[None]:
         return catalog.remembering(connection)

@@ -112,11 +112,17 @@ def _run_when_free(connection: sa.Connection, statement: str, patience: float, p
             run(connection, "ROLLBACK")
             if monotonic() > deadline:
                 raise ConfigError(
-                    f"waited {patience:g} s for a moment at which no transaction uses "
-                    f"{_table_behind(statement)}; try again once that work has ended or paused"
+                    f"waited {patience:g} s for {_awaited_by(statement)}; "
+                    "try again once that work has ended or paused"
                 ) from error
         failures += 1
         time.sleep(random.uniform(0, pause))
+
+
+def _awaited_by(statement: str) -> str:
+    if statement == _TAKE_LEASE:
+        return "another installer on the cluster"
+    return f"a moment at which no transaction uses {_table_behind(statement)}"
 
 
 def _table_behind(statement: str) -> str:

@@ -23,7 +23,7 @@ from .triggers import PARSED_LAST, quote
 
 SPARE_COPIES = 32  # So many statements can use a table at once before one of them opens a copy.
 SETTLE = 0.1  # In so many seconds, writers finish the copies that they have begun to open.
-MEND_PATIENCE = 1.0  # For so many seconds at a time, a relay tries to get a table's lock.
+MEND_PATIENCE = 0.5  # For so many seconds at a time, a relay tries to get a table's lock.
 
 # Only MariaDB reads what is in this kind of comment.
 REFUSE_GALERA = """/*M!
@@ -67,20 +67,7 @@ def last_triggers(connection: sa.Connection, tables: Iterable[str]) -> dict[str,
     return found
 
 
-def mend_if_broken(connection: sa.Connection, table: str, last_trigger: str) -> None:
-    """Discard a table's copies if the next writer on this server would get a broken one."""
-    if _is_cached(connection, last_trigger):
-        return
-    cause = f"a killed statement broke the triggers of {table} in MariaDB's cache, so writes failed"
-    try:
-        if steps.run_step(connection, [_discard_copies(table)], MEND_PATIENCE):
-            warn("%s. This relay has had them reloaded", cause)
-    except (ConfigError, sa.exc.DBAPIError) as error:
-        cure = "have an administrator run FLUSH TABLES, since this relay cannot reload them"
-        warn("%s; %s", cause, cure, error=error)
-
-
-def _is_cached(connection: sa.Connection, trigger: str) -> bool:
+def is_cached(connection: sa.Connection, trigger: str) -> bool:
     """This statement asks the copy that the next writer would get. The catalog reads the disk."""
     try:
         run(connection, f"SHOW CREATE TRIGGER {quote(trigger)}")
@@ -91,9 +78,28 @@ def _is_cached(connection: sa.Connection, trigger: str) -> bool:
     return True
 
 
+def mend(connection: sa.Connection, table: str) -> bool:
+    """Try to discard the copies of a table that has a broken one, and log how that went."""
+    cause = f"a killed statement broke the triggers of {table} in MariaDB's cache, so writes fail"
+    try:
+        is_mended = steps.run_step(connection, [_discard_copies(table)], MEND_PATIENCE)
+    except ConfigError:
+        warn("%s; the table stays in use, so have an administrator run FLUSH TABLES", cause)
+        return False
+    except sa.exc.DBAPIError as error:
+        warn("%s; have an administrator run FLUSH TABLES, as this relay got", cause, error=error)
+        return False
+    if is_mended:
+        warn("%s; this relay has now had them reloaded", cause)
+    return is_mended
+
+
 def _discard_copies(table: str) -> str:
-    """This changes nothing in InnoDB. ``FLUSH TABLES`` would do too, but needs a global right."""
-    return f"ALTER TABLE {quote(table)} ENABLE KEYS"
+    """This changes nothing in InnoDB. ``FLUSH TABLES`` would do too, but needs a global right.
+
+    It names an algorithm, since the server's default may be to copy all the rows.
+    """
+    return f"ALTER TABLE {quote(table)} ENABLE KEYS, ALGORITHM = INPLACE"
 
 
 def _with_spare_copies(table: str, statements: Step) -> Step:
