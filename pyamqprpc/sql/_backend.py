@@ -189,6 +189,10 @@ class Backend(abc.ABC):
         """For each table whose triggers the server may cache wrongly, one that would show it."""
         return {}
 
+    def cache_faults(self, connection: sa.Connection, taps: Sequence[Tap]) -> Iterator[Fault]:
+        """What those probes show now. Writers suffer from it, but a relay can work."""
+        return iter(())
+
     def mend_table(self, connection: sa.Connection, table: str, probe: str) -> bool:
         """Have the server reload the table if its probe fails. Returns whether it is now sound."""
         return True

@@ -1,4 +1,4 @@
-"""What ``pyamqprpc doctor`` reports of a database: all that ``publish`` would refuse."""
+"""What ``pyamqprpc doctor`` reports of a database: what fails ``publish``, or writers."""
 
 import contextlib
 from collections.abc import Sequence
@@ -43,6 +43,7 @@ def _installed_faults(connection: sa.Connection, database: Database) -> dict[str
     for type in sorted(_ledger.installed_types(connection, backend)):
         taps = _ledger.installed_taps(connection, backend, type)
         faults = list(_checks.relay_faults(connection, backend, type, taps))
+        faults = faults or list(backend.cache_faults(connection, taps))
         if not taps:
             faults.append(Fault("its triggers are of an older release", backend.how_to_install))
         found[f"source {type}"] = faults
@@ -55,6 +56,7 @@ def _source_faults(database: Database, definition: Definition) -> list[Fault]:
         transactions = Transactions(database, definition)
         with database.connect("checking") as connection:
             faults = list(transactions.faults(connection))
+            faults = faults or list(database.backend.cache_faults(connection, transactions.taps))
         if not faults:
             with unless_busy(database):
                 transactions.check_joins()

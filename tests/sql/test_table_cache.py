@@ -7,6 +7,7 @@ import pytest
 import sqlalchemy as sa
 
 from pyamqprpc import sql
+from pyamqprpc._cli import main
 from pyamqprpc.sql import _inspector
 from pyamqprpc.sql._inspector import Inspection
 from tests.kit import wait_until
@@ -86,6 +87,16 @@ def test_a_relay_starts_on_a_broken_copy_and_mends_it_before_its_next_check(
     wait_until(lambda: error_of_writing(db, table) == "")
     watch = memory_bus.watch("groups", everything=True, audit=None)
     wait_until(lambda: data_of(watch) == {"1": group()})
+
+
+@pytest.mark.parametrize("options", [[], ["--sources", "tests.sql.models:groups"]])
+def test_doctor_finds_a_broken_copy_and_names_the_cure(db, mariadb, store, capfd, options):
+    doctor = ["doctor", "--database", db.url, *options]
+    break_copy(db, mariadb, "rules", "_delete")
+    assert main(doctor) != 0
+    assert "run FLUSH TABLES on that server" in capfd.readouterr().out
+    mariadb.execute("FLUSH TABLES")
+    assert main(doctor) == 0
 
 
 def test_a_table_in_use_is_left_until_the_next_check(db, mariadb, store, caplog):

@@ -266,6 +266,11 @@ class MySQL(HexKeys):
         tables = {table for tap in taps for table in catalog.with_ancestors(connection, tap)}
         return table_cache.last_triggers(connection, tables)
 
+    def cache_faults(self, connection: sa.Connection, taps: Sequence[Tap]) -> Iterator[Fault]:
+        for table, probe in self.probes(connection, taps).items():
+            if not table_cache.is_cached(connection, probe):
+                yield table_cache.fault_of(table)
+
     def mend_table(self, connection: sa.Connection, table: str, probe: str) -> bool:
         return table_cache.is_cached(connection, probe) or table_cache.mend(connection, table)
 

@@ -92,7 +92,7 @@ def _await_one_writing_node(connection: sa.Connection, patience: float) -> None:
             raise ConfigError(
                 f"for {patience:g} s the database has been written to while other nodes of Galera "
                 "commit, which can leave a node without a trigger; pause its writers, or send all "
-                "the cluster's writers and relays to the node of this connection"
+                "the cluster's writers and relays to this node, and run this again to finish it"
             )
 
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from pyamqprpc._errors import ConfigError
-from pyamqprpc.sql._backend import Step, run
+from pyamqprpc.sql._backend import Fault, Step, run
 from pyamqprpc.sql._trouble import warn
 
 from . import catalog, errors, steps
@@ -78,19 +78,26 @@ def is_cached(connection: sa.Connection, trigger: str) -> bool:
     return True
 
 
+def fault_of(table: str) -> Fault:
+    return Fault(
+        f"a killed statement broke the triggers of {table} in MariaDB's cache, so writes fail",
+        "have an administrator run FLUSH TABLES on that server",
+    )
+
+
 def mend(connection: sa.Connection, table: str) -> bool:
     """Try to discard the copies of a table that has a broken one, and log how that went."""
-    cause = f"a killed statement broke the triggers of {table} in MariaDB's cache, so writes fail"
+    cause, cure = fault_of(table)
     try:
         is_mended = steps.run_step(connection, [_discard_copies(table)], MEND_PATIENCE)
     except ConfigError:
-        warn("%s; the table stays in use, so have an administrator run FLUSH TABLES", cause)
+        warn("%s; the table stays in use, so %s", cause, cure)
         return False
     except sa.exc.DBAPIError as error:
-        warn("%s; have an administrator run FLUSH TABLES, as this relay got", cause, error=error)
+        warn("%s; %s, since this relay cannot reload them", cause, cure, error=error)
         return False
     if is_mended:
-        warn("%s; this relay has now had them reloaded", cause)
+        warn("%s; this relay has now reloaded them", cause)
     return is_mended
 
 
