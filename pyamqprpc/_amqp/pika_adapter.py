@@ -3,6 +3,23 @@
 pika keeps the socket, TLS, heartbeats and all else on channel 0. Frames of other channels bypass
 it, since its blocking channels wait for each confirm, stall on a full socket buffer, and differ
 between releases in what they drop.
+
+========================= ==========================================================================
+Name                      Why
+========================= ==========================================================================
+``_impl_class``           To try all hosts on one loop, and take turns meanwhile
+``_impl``                 The connection inside, whose loop we turn by hand
+``_cleanup``              Frees the loop's descriptors, since we never call the blocking ``close``
+``_on_data_available``    Replaced, so that we get the input. Channel 0 is handed back.
+``bytes_received``        Counted by us, or the heartbeat check would take the link for dead
+``_adapter_emit_data``    Buffers the frames that we have encoded, without waiting
+``_terminate_stream``     Drops a connection without waiting for the broker
+``_transport``, ``_sock`` To use a plain socket directly, and close a forked child's copy
+``_tx_buffers``           Shows that nothing is unwritten, so that a direct write keeps the order
+``_consume``              Replaced on a plain socket, to read once in a turn
+``_MAX_RECV_BYTES``       Raised, with ``_MAX_CONSUME_BYTES``: small reads slow large messages
+``_timer``                Replaced by timers on our clock, which a user's test cannot freeze
+========================= ==========================================================================
 """
 
 import contextlib
