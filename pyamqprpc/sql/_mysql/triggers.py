@@ -121,7 +121,7 @@ class Trigger(NamedTuple):
 class EndMarker(NamedTuple):
     """A trigger that does nothing, and that MariaDB parses after the table's others of ours.
 
-    So a cached copy of the table that has it is not broken. ``table_cache`` explains the fault.
+    So a cached copy of the table that has it has those too. ``table_cache`` explains the fault.
     """
 
     name: str
