@@ -173,7 +173,7 @@ class MySQL(HexKeys):
         """Only a connection can tell which cascades there are. It leaves good triggers alone."""
         if connection is None:
             own = TableWriter(self, type, tap).triggers(None)
-            changes = _replacements([*own, EndMarker.on(tap.table, type, tap)])
+            changes = _replacements([*own, *triggers.end_markers(type, tap, own)])
             guarded = table_cache.on_sound_copies(changes, is_galera=False)
             return [table_cache.REFUSE_GALERA, *triggers.CREATE_ROUTINES, *guarded]
         step: Step = []
@@ -188,13 +188,14 @@ class MySQL(HexKeys):
         self, connection: sa.Connection, type: str, tap: Tap
     ) -> list[Trigger | EndMarker]:
         """A table's marker is made again after any other trigger, so that it stays the last."""
+        wanted = self._triggers(connection, type, tap)
         due: list[Trigger | EndMarker] = []
-        for trigger in self._triggers(connection, type, tap):
+        for trigger in wanted:
             if not trigger.is_best(catalog.triggers(connection, trigger.table)):
                 due.append(trigger)
         if catalog.is_mariadb(connection):
             changed = {trigger.table for trigger in due}
-            for marker in self._markers(connection, type, tap):
+            for marker in triggers.end_markers(type, tap, wanted):
                 is_missing = marker.name not in catalog.triggers(connection, marker.table)
                 if is_missing or marker.table in changed:
                     due.append(marker)
@@ -205,12 +206,12 @@ class MySQL(HexKeys):
 
         Nothing shows whether it is. But with no working routines, they note nothing anyway.
         """
-        names = [
-            name
+        tables = {
+            name: stored.table
             for name, stored in catalog.triggers(connection).items()
             if name.startswith(self.prefix) and not stored.is_own
-        ]
-        return _drop_triggers(connection, names)
+        }
+        return _drop_triggers(connection, tables)
 
     def has_tap(self, connection: sa.Connection, type: str, tap: Tap) -> bool:
         return not self.tap_defect(connection, type, tap)
@@ -238,11 +239,13 @@ class MySQL(HexKeys):
         if connection is None:  # No statement finds triggers by a pattern. They only cost time.
             return []
         prefix = f"{object_name(type)}_"
-        others = {name for name in catalog.triggers(connection) if name.startswith(prefix)}
+        stored = catalog.triggers(connection)
+        others = {name for name in stored if name.startswith(prefix)}
         for tap in kept:
-            others -= {trigger.name for trigger in self._triggers(connection, type, tap)}
-            others -= {marker.name for marker in self._markers(connection, type, tap)}
-        step = _drop_triggers(connection, others)
+            wanted = self._triggers(connection, type, tap)
+            others -= {trigger.name for trigger in wanted}
+            others -= {marker.name for marker in triggers.end_markers(type, tap, wanted)}
+        step = _drop_triggers(connection, {name: stored[name].table for name in others})
         if not step:
             return []
         is_uninstall = not kept
@@ -255,10 +258,6 @@ class MySQL(HexKeys):
             *TableWriter(self, type, tap).triggers(catalog.columns(connection, tap.table)),
             *above.triggers(catalog.keys_above(connection, tap.table)),
         ]
-
-    def _markers(self, connection: sa.Connection, type: str, tap: Tap) -> list[EndMarker]:
-        tables = {trigger.table for trigger in self._triggers(connection, type, tap)}
-        return [EndMarker.on(table, type, tap) for table in sorted(tables)]
 
     def probes(self, connection: sa.Connection, taps: Sequence[Tap]) -> dict[str, str]:
         if not catalog.is_mariadb(connection):
@@ -413,11 +412,11 @@ def _replacements(wanted: Sequence[Trigger | EndMarker]) -> list[TriggerChange]:
     return changes
 
 
-def _drop_triggers(connection: sa.Connection, names: Collection[str]) -> Step:
+def _drop_triggers(connection: sa.Connection, tables: Mapping[str, str]) -> Step:
+    """``tables`` has the table of each trigger, by the trigger's name."""
     changes = [
-        TriggerChange(stored.table, f"DROP TRIGGER IF EXISTS {triggers.quote(name)}")
-        for name, stored in sorted(catalog.triggers(connection).items())
-        if name in names
+        TriggerChange(table, f"DROP TRIGGER IF EXISTS {triggers.quote(name)}")
+        for name, table in sorted(tables.items())
     ]
     return _guarded(connection, changes)
 

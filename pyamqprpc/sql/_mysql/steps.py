@@ -47,8 +47,6 @@ def run_step(connection: sa.Connection, step: Step, patience: float) -> bool:
         with _turn_in_cluster(connection, step, patience) as has_waited:
             if has_waited:
                 return False
-            if any(map(_CHANGES_TRIGGER.match, step)) and catalog.is_galera(connection):
-                _await_one_writing_node(connection, patience)
             for statement in step:
                 _run_when_free(connection, statement, patience, pause=least or 0.005)
             return True
@@ -63,6 +61,7 @@ def _turn_in_cluster(connection: sa.Connection, step: Step, patience: float) -> 
 
     So an installer first takes a lease: a row of ``revisions`` with no type, which says when it
     began. Only one node can commit that row. This gives whether it had to wait for the lease.
+    If not, the step will run, and one that changes triggers also waits for the writers.
     """
     if not (any(map(_NEEDS_LEASE.match, step)) and catalog.is_galera(connection)):
         yield False
@@ -70,6 +69,8 @@ def _turn_in_cluster(connection: sa.Connection, step: Step, patience: float) -> 
     _run_when_free(connection, _END_ABANDONED_LEASE, patience, LEASE_PAUSE)
     failures = _run_when_free(connection, _TAKE_LEASE, patience, LEASE_PAUSE)
     try:
+        if not failures and any(map(_CHANGES_TRIGGER.match, step)):
+            _await_one_writing_node(connection, patience)
         yield failures > 0
     finally:
         if not connection.invalidated:

@@ -129,9 +129,11 @@ class EndMarker(NamedTuple):
     event: str = PARSED_LAST
     body: str = "BEGIN END"
 
-    @classmethod
-    def on(cls, table: str, type: str, tap: Tap) -> "EndMarker":
-        return cls(f"{tap.name(type)}_{_digest(table)[:8]}_z", table)
+
+def end_markers(type: str, tap: Tap, triggers: Sequence[Trigger]) -> list[EndMarker]:
+    """One for each table that has any of the tap's ``triggers``."""
+    tables = sorted({trigger.table for trigger in triggers})
+    return [EndMarker(f"{tap.name(type)}_{_digest(table)[:8]}_z", table) for table in tables]
 
 
 class _TapSql:
